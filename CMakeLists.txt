@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.20)
+project(foretell LANGUAGES NONE)
+
+option(FORETELL_STRICT "Treat compiler warnings as errors" OFF)
+option(FORETELL_CHECK "Build the stand-alone kernel check instead of the Python extension" OFF)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR
+    "Building Foretell from source needs a C++17 compiler, and none was found. Install GCC 11 or "
+    "Clang 14 or later: `apt install g++` on Debian and Ubuntu, `xcode-select --install` on macOS.")
+endif()
+enable_language(CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+# Contraction is off because it can differ between a loop's body and its tail, which changes bits.
+set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${FORETELL_STRICT}>:-Werror>)
+
+add_library(engine STATIC
+  csrc/cache.cpp csrc/linear.cpp csrc/pool.cpp csrc/processor.cpp csrc/transformer.cpp
+  csrc/vocabulary.cpp)
+target_include_directories(engine PUBLIC csrc)
+target_compile_options(engine PUBLIC ${flags})
+target_link_libraries(engine PUBLIC Threads::Threads)
+
+function(add_instruction_set name)
+  add_library(${name} OBJECT csrc/kernels/table.cpp)
+  target_include_directories(${name} PRIVATE csrc)
+  target_compile_options(${name} PRIVATE ${flags} ${ARGN})
+  target_compile_definitions(${name} PRIVATE
+    FORETELL_SIMD="simd/${name}.h" FORETELL_NAME="${name}" FORETELL_TABLE=${name}_kernels)
+  target_sources(engine PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni
+                      -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(FORETELL_CHECK)
+  add_executable(check tests/backends/native/check.cpp)
+  target_link_libraries(check PRIVATE engine)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE csrc/module.cpp)
+  target_link_libraries(_core PRIVATE engine)
+  install(TARGETS _core LIBRARY DESTINATION foretell/backends/native)
+endif()

@@ -1,0 +1,94 @@
+// The functions compiled once for each instruction set, and the plain data that they take.
+//
+// Every kernel sums each output in one order, fixed by the model's shape and the token's position.
+// Row counts, tiles, threads and cache slots never change a bit of the result.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace foretell {
+
+enum class Format { f32, f16, bf16, int8, int4 };
+
+// A matrix is stored as panels, each a run of groups, contiguous in reading order.
+constexpr int kPanel = 32;   // outputs in a panel
+constexpr int kGroup = 32;   // inputs in a group, which shares a quantization scale
+constexpr int kBlock = 256;  // inputs multiplied at a time: 16 KiB of bf16 weights, to stay in L1
+constexpr int kPage = 64;    // slots in a page of the key-value cache
+constexpr int kWidestVector = 16;  // floats; a head's values are padded to a multiple of it
+constexpr size_t kEncodedBlockBytes = kBlock * sizeof(float);  // the most that any format needs
+
+// Rows of inputs times a matrix.
+struct Product {
+  Format format;
+  const uint8_t* weights;
+  const uint8_t* encoded;  // [block][row], from Kernels::encode
+  int rows, inputs, outputs;
+  const float* bias;  // [outputs], or null
+  float* out;         // [rows][stride]
+  size_t stride;
+  bool add;  // to what `out` holds
+};
+
+// The cache slots that a token attends to. Its first `trunk` positions lie in the slots of the same
+// numbers; the rest, up to and including its own, lie in `branch`.
+struct Lineage {
+  int position, trunk;
+  const int* branch;
+};
+
+struct Query {
+  const float* vector;  // [dim]
+  float* out;           // [dim]
+  Lineage lineage;
+};
+
+// One key-value head of one layer. In each page it holds keys as [width][kPage], then values as
+// [kPage][width].
+struct Head {
+  uint8_t* const* pages;
+  size_t offset;  // bytes into a page
+  int dim, width;
+  bool wide;  // f32 rather than f16
+};
+
+// Floats of scratch that `attend` needs for each query, in a cache of `slots` slots.
+static constexpr size_t attention_scratch(size_t slots, size_t width) {
+  return slots + kPage + kWidestVector + 2 * width + 1;
+}
+
+struct Kernels {
+  const char* name;
+
+  size_t (*group_bytes)(Format);
+  // Packs up to kPanel rows of floating-point weights; a null row is zero.
+  void (*pack)(Format source, const uint8_t* const* rows, int inputs, Format, uint8_t* panel);
+  // Writes row `row` of `rows` in the form that weights of this format are multiplied by.
+  void (*encode)(Format, const float* values, int inputs, int row, int rows, uint8_t* encoded);
+  // Computes one panel of the product. `scratch` holds rows * kPanel floats.
+  void (*multiply)(const Product&, int panel, float* scratch);
+
+  void (*normalize)(const float* values, const float* weights, int count, float epsilon,
+                    float* out);
+  void (*swiglu)(const float* gate, const float* up, int count, float* out);
+  void (*rotate)(float* values, const float* cos, const float* sin, int half);
+
+  void (*remember)(const Head&, int slot, const float* key, const float* value);
+  // `window` is how many positions a query sees, or 0 for all.
+  void (*attend)(const Head&, const Query*, int count, int window, float* scratch);
+
+  float (*maximum)(const float* values, int count);
+  // The sum of exp((value - top) * scale) over the values that are at least `floor`.
+  float (*sum_exp)(const float* values, int count, float top, float scale, float floor);
+  // The first index from `start` whose value is above `threshold`, or `count`.
+  int (*find_above)(const float* values, int start, int count, float threshold);
+  // Upper bounds on logit + temperature * noise, cheap enough to take over a whole vocabulary.
+  // A logit below `floor` gets minus infinity.
+  void (*bound_noisy)(const float* logits, int count, float floor, float temperature, uint64_t key, float* out);
+
+  // Reads memory as fast as the processor can, and returns a checksum.
+  uint32_t (*read)(const uint8_t* bytes, size_t count);
+};
+
+}  // namespace foretell

@@ -1,0 +1,151 @@
+// The matrix product, written once over the weight formats.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace {
+
+constexpr int kBlockGroups = kBlock / kGroup;
+constexpr size_t kPrefetchBytes = 4096;  // covers memory's latency at one core's bandwidth
+
+size_t group_bytes(Format format) {
+  return with_format(format, [](auto weights) { return size_t(weights.kBytes); });
+}
+
+// Reads up to kLanes weights of a checkpoint, from index `start` of a row of `count`.
+FORETELL_INLINE Floats read_weights(Format source, const uint8_t* row, int start, int count) {
+  if (!row || start >= count) return Floats{};
+  if (source == Format::f32) {
+    return load_some(reinterpret_cast<const float*>(row) + start, count - start);
+  }
+  Shorts halves = {};
+  if (count - start >= kLanes) halves = load<Shorts>(row + 2 * start);
+  else memcpy(&halves, row + 2 * start, 2 * (count - start));
+  if (source == Format::f16) return from_f16(halves);
+  return Floats(__builtin_convertvector(halves, Words) << 16);
+}
+
+void pack(Format source, const uint8_t* const* rows, int inputs, Format format, uint8_t* panel) {
+  with_format(format, [&](auto weights) {
+    for (int column = 0; column < kPanel; column += kLanes) {
+      for (int group = 0; group < parts(inputs, kGroup); ++group) {
+        float turned[kGroup][kLanes];
+        for (int lane = 0; lane < kLanes; ++lane) {
+          for (int k = 0; k < kGroup; k += kLanes) {
+            Floats run = read_weights(source, rows[column + lane], group * kGroup + k, inputs);
+            FORETELL_EACH(i, kLanes) turned[k + i][lane] = run[i];
+          }
+        }
+        Tile tile;
+        memcpy(tile, turned, sizeof tile);
+        weights.pack(tile, column, panel + size_t(group) * weights.kBytes);
+      }
+    }
+  });
+}
+
+void encode(Format format, const float* values, int inputs, int row, int rows, uint8_t* encoded) {
+  with_format(format, [&](auto weights) {
+    auto* blocks = reinterpret_cast<typename decltype(weights)::Input*>(encoded);
+    static_assert(sizeof *blocks <= kEncodedBlockBytes);
+    for (int group = 0; group < parts(inputs, kGroup); ++group) {
+      Floats run[kGroup / kLanes];
+      FORETELL_EACH(i, kGroup / kLanes) {
+        int start = group * kGroup + i * kLanes;
+        run[i] = load_some(values + start, inputs - start);
+      }
+      blocks[size_t(group / kBlockGroups) * rows + row].set(group % kBlockGroups, run);
+    }
+  });
+}
+
+// The most vectors of a panel whose sums fit in registers for this many rows.
+constexpr int vectors_for(int rows, int registers) {
+  int vectors = kPanel / kLanes;
+  while (vectors > 2 && vectors * rows > registers) vectors /= 2;
+  return vectors;
+}
+
+// Adds one block of a panel, for a few rows, to sums[Rows][kPanel].
+template <class Weights, int Rows>
+__attribute__((noinline)) void sweep(const uint8_t* block, int groups,
+                                     const typename Weights::Input* inputs, float* sums,
+                                     Prefetcher prefetcher) {
+  constexpr int kVectors = vectors_for(Rows, Weights::kSums);
+  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    Floats held[Rows][kVectors];
+    FORETELL_EACH(r, Rows) {
+      FORETELL_EACH(v, kVectors) held[r][v] = load<Floats>(sums + r * kPanel + column + v * kLanes);
+    }
+    for (int group = 0; group < groups; ++group) {
+      Weights::accumulate(held, block + group * Weights::kBytes, column, inputs, group, prefetcher);
+    }
+    FORETELL_EACH(r, Rows) {
+      FORETELL_EACH(v, kVectors) store(sums + r * kPanel + column + v * kLanes, held[r][v]);
+    }
+  }
+}
+
+// Sweeps one block for all rows, asking meanwhile for the `bytes` of memory from `ahead` on.
+template <class Weights>
+FORETELL_INLINE void multiply_block(const uint8_t* block, int groups,
+                                    const typename Weights::Input* inputs, int rows, float* sums) {
+  constexpr int kMostRows = Weights::kSums / 2;
+  int sweeps = parts(rows, kMostRows);
+  size_t share = groups * Weights::kBytes / sweeps;
+  // The first sweep reads a whole block in its share of the time, so the rest must be here already.
+  size_t ahead = kPrefetchBytes + (sweeps - 1) * share;
+  for (int left = sweeps, row = 0; left; --left, ahead += share) {
+    int count = parts(rows - row, left);
+    with_constant<kMostRows>(count, [&](auto constant) {
+      sweep<Weights, constant.value>(block, groups, inputs + row, sums + row * kPanel,
+                                     Prefetcher(block, ahead, sweeps));
+    });
+    row += count;
+  }
+}
+
+void write_panel(const Product& product, int panel, const float* sums) {
+  for (int row = 0; row < product.rows; ++row) {
+    FORETELL_EACH(v, kPanel / kLanes) {
+      int column = panel * kPanel + v * kLanes, count = product.outputs - column;
+      float* out = product.out + row * product.stride + column;
+      Floats values = load<Floats>(sums + row * kPanel + v * kLanes);
+      if (product.bias) values += load_some(product.bias + column, count);
+      if (product.add) values += load_some(out, count);
+      store_some(out, count, values);
+    }
+  }
+}
+
+void multiply(const Product& product, int panel, float* sums) {
+  memset(sums, 0, sizeof(float) * product.rows * kPanel);
+  with_format(product.format, [&](auto weights) {
+    using Weights = decltype(weights);
+    auto* inputs = reinterpret_cast<const typename Weights::Input*>(product.encoded);
+    int groups = parts(product.inputs, kGroup);
+    for (int group = 0; group < groups; group += kBlockGroups, inputs += product.rows) {
+      const uint8_t* block = product.weights + (size_t(panel) * groups + group) * Weights::kBytes;
+      multiply_block<Weights>(block, least(kBlockGroups, groups - group), inputs, product.rows,
+                              sums);
+    }
+  });
+  write_panel(product, panel, sums);
+}
+
+// Several streams at once, each prefetched: more than the product asks of the memory system.
+uint32_t read(const uint8_t* bytes, size_t count) {
+  constexpr int kStreams = 4;
+  size_t span = count / kStreams / 64 * 64;
+  Words sums = {};
+  for (size_t at = 0; at < span; at += 64) {
+    FORETELL_EACH(stream, kStreams) {
+      const uint8_t* line = bytes + stream * span + at;
+      Prefetcher(line, kPrefetchBytes, 1).consumed<64>();
+      FORETELL_EACH(v, 16 / kLanes) sums ^= load<Words>(line + v * sizeof(Words));
+    }
+  }
+  return total(sums);
+}
+
+}  // namespace

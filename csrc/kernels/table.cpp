@@ -1,0 +1,15 @@
+// Compiled once for each instruction set. Nothing here may use a standard-library template or a
+// static initialiser: either could hand this set's instructions to a processor that lacks them.
+#include "kernels/attention.h"
+#include "kernels/product.h"
+#include "kernels/rows.h"
+#include "kernels/scans.h"
+
+namespace foretell {
+
+extern constexpr Kernels FORETELL_TABLE = {
+    FORETELL_NAME, group_bytes, pack,    encode,  multiply,   normalize,   swiglu, rotate,
+    remember,      attend,      maximum, sum_exp, find_above, bound_noisy, read,
+};
+
+}  // namespace foretell

@@ -1,0 +1,60 @@
+// Zeroed memory straight from the system, so that releasing it gives it back at once.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <new>
+#include <utility>
+
+namespace foretell {
+
+class Buffer {
+ public:
+  Buffer() = default;
+
+  explicit Buffer(size_t size) : size_(size) {
+    void* mapped = mmap(nullptr, span(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (mapped == MAP_FAILED) throw std::bad_alloc();
+    mapped_ = data_ = static_cast<uint8_t*>(mapped);
+#ifdef MADV_HUGEPAGE
+    if (size >= kHugePage) {
+      data_ += -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
+      madvise(data_, size, MADV_HUGEPAGE);
+    }
+#endif
+  }
+
+  Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+
+  Buffer& operator=(Buffer&& other) noexcept {
+    std::swap(mapped_, other.mapped_);
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+
+  ~Buffer() {
+    if (mapped_) munmap(mapped_, span());
+  }
+
+  uint8_t* data() const { return data_; }
+  size_t size() const { return size_; }
+
+  // For scratch: room for `count` items, with the old contents lost if it has to grow.
+  template <class Item>
+  Item* room_for(size_t count) {
+    if (count * sizeof(Item) > size_) *this = Buffer(count * sizeof(Item) * 5 / 4);
+    return reinterpret_cast<Item*>(data_);
+  }
+
+ private:
+  static constexpr size_t kHugePage = 2 << 20;
+
+  size_t span() const { return size_ + (size_ >= kHugePage ? kHugePage : 1); }
+
+  uint8_t *mapped_ = nullptr, *data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace foretell

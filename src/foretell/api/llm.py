@@ -1,0 +1,136 @@
+"""`load`, and the object that it returns."""
+
+from collections.abc import Generator, Iterable
+from typing import Any, Self, Unpack
+
+from foretell.api.drafts import Draft, Location, check_placement, describe
+from foretell.api.models import Models, Placement, Source
+from foretell.api.options import Options
+from foretell.api.runtime import Runtime, Sharing
+from foretell.core import checks
+from foretell.core.errors import ForetellError
+from foretell.core.results import Piece, Result
+from foretell.engine.scheduler import Job
+from foretell.text.tokenizer import Prompt
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_STREAM_LEAD = 4  # rounds that a stream may run ahead of its reader
+
+
+class LLM:
+    """A loaded model. Any number of threads may call it; their requests run as one batch."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        """Use `load` to make one."""
+        self._open: Runtime | None = runtime
+
+    @property
+    def backend(self) -> str:
+        """ "native" or "torch"."""
+        return self._runtime.models.target.backend
+
+    @property
+    def draft(self) -> str:
+        """The drafters in use, joined by "+", or "none"."""
+        return describe(self._runtime.draft)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self._runtime.reader.tokenizer.inner
+
+    @property
+    def max_context(self) -> int:
+        return self._runtime.reader.context
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
+        """Continue text as it is, answer chat messages, or continue token ids."""
+        return self.generate_many([prompt], **options)[0]
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
+        """Run the prompts as a batch. Each result is what `generate` would give."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise checks.refusal("prompts", "a list of prompts", prompts)
+        runtime = self._runtime
+        jobs = [runtime.job(prompt, options) for prompt in prompts]
+        try:
+            runtime.scheduler.submit(jobs)
+            return [runtime.result(job) for job in jobs]
+        finally:
+            runtime.scheduler.cancel(jobs)
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Piece, None, None]:
+        """Yield a piece for each round. Bad input is refused here, before the first is read."""
+        return _stream(self._runtime, self._runtime.job(prompt, options))
+
+    def close(self) -> None:
+        """Stop what is running and free the weights."""
+        runtime, self._open = self._open, None
+        if runtime:
+            runtime.scheduler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._open is None:
+            raise ForetellError("this model has been closed")
+        return self._open
+
+
+def _stream(runtime: Runtime, job: Job) -> Generator[Piece, None, None]:
+    job.lead = _STREAM_LEAD
+    try:
+        runtime.scheduler.submit([job])
+        yield from runtime.pieces(job)
+    finally:
+        runtime.scheduler.cancel([job])
+
+
+def load_models(
+    model: Any,
+    *,
+    adapter: Location | None = None,
+    weights: str | None = None,
+    backend: str = "auto",
+    device: str = "auto",
+    threads: int | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+) -> Models:
+    check_placement(weights, backend, device)
+    checks.optional_integer("threads", threads, 1, 1024)
+    source = Source.find(model, tokenizer, revision)
+    return Models(source, Placement(backend, device, weights), adapter, threads)
+
+
+def load(
+    model: Any = DEFAULT_MODEL,
+    *,
+    draft: Draft = "auto",
+    adapter: Location | None = None,
+    weights: str | None = None,
+    backend: str = "auto",
+    device: str = "auto",
+    threads: int | None = None,
+    revision: str | None = None,
+    max_context: int | None = None,
+    tokenizer: Any = None,
+) -> LLM:
+    """Load a hub id, a folder, or a transformers model with its `tokenizer`."""
+    checks.optional_integer("max_context", max_context, 2)
+    models = load_models(
+        model,
+        adapter=adapter,
+        weights=weights,
+        backend=backend,
+        device=device,
+        threads=threads,
+        revision=revision,
+        tokenizer=tokenizer,
+    )
+    return LLM(Runtime(models, draft, max_context, Sharing()))

@@ -1,0 +1,162 @@
+"""Names and settings into models, on the back end that suits each."""
+
+import importlib.util
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from foretell.api.drafts import DraftModel, Location, name_of
+from foretell.backends.layers import ALL_LAYERS, LayerChoice
+from foretell.backends.native.model import NativeModel, Processor, new_processor
+from foretell.checkpoints.adapter import Adapter
+from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.folder import Folder
+from foretell.core import checks
+from foretell.core.errors import ForetellError, UnsupportedModelError
+from foretell.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from foretell.backends.torch.model import TorchModel
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that has been found but not loaded: a checkpoint, or an object of the user's."""
+
+    name: str
+    origin: Any
+    tokenizer: Tokenizer
+
+    @staticmethod
+    def find(model: Any, tokenizer: Any = None, revision: str | None = None) -> "Source":
+        name = name_of(model)
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = Tokenizer.load(Folder.find(tokenizer))
+        elif tokenizer is not None:
+            tokenizer = Tokenizer(name, tokenizer)
+        if isinstance(model, str | os.PathLike):
+            checkpoint = Checkpoint(Folder.find(model, revision))
+            return Source(name, checkpoint, tokenizer or Tokenizer.load(checkpoint.folder))
+        if not hasattr(model, "config") or not hasattr(model, "forward"):
+            raise checks.refusal("a model", "a hub id, a folder or a transformers model", model)
+        if tokenizer is None:
+            raise ForetellError(f"{name} is already loaded, so it needs tokenizer= as well")
+        return Source(name, model, tokenizer)
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """Only what the model's authors set."""
+        if isinstance(self.origin, Checkpoint):
+            return self.origin.generation
+        config = getattr(self.origin, "generation_config", None)
+        return dict(config.to_diff_dict()) if config else {}
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        named = [
+            self.generation_config.get("eos_token_id"),
+            getattr(self.origin.config.get_text_config(), "eos_token_id", None),
+            self.tokenizer.inner.eos_token_id,
+        ]
+        lists = (ids if isinstance(ids, list | tuple) else [ids] for ids in named)
+        return frozenset(token for ids in lists for token in ids if isinstance(token, int))
+
+
+@dataclass(frozen=True)
+class Placement:
+    backend: str = "auto"
+    device: str = "auto"
+    weights: str | None = None
+    compile: bool = False
+
+
+def _adapter(location: Location | None) -> Adapter | None:
+    if location is not None and not isinstance(location, str | os.PathLike):
+        raise checks.refusal("adapter", "a hub id or a folder", location)
+    return None if location is None else Adapter(Folder.find(location))
+
+
+def _has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def _has_cuda() -> bool:
+    if not _has_torch():
+        return False
+    from foretell.backends.torch.loading import has_cuda
+
+    return has_cuda()
+
+
+class Models:
+    """A target, and the drafts that are loaded for it. Native ones share their threads."""
+
+    def __init__(
+        self, source: Source, placement: Placement, adapter: Location | None, threads: int | None
+    ) -> None:
+        self.source = source
+        self._placement = placement
+        self._threads = threads
+        self._adapter = _adapter(adapter)
+        self.target = self._load(source, placement, ALL_LAYERS, self._adapter, is_draft=False)
+
+    @cached_property
+    def processor(self) -> Processor:
+        return new_processor(self._threads)
+
+    def load_draft(self, draft: DraftModel) -> "NativeModel | TorchModel":
+        layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
+        adapter = _adapter(draft.adapter)
+        placement = Placement(draft.backend, draft.device, draft.weights, self._placement.compile)
+        if draft.model != "self":
+            source = Source.find(draft.model, draft.tokenizer)
+            self.source.tokenizer.check_same(source.tokenizer)
+        elif replace(placement, compile=False) == Placement():
+            return self.target.sharing_weights(layers, adapter)
+        else:
+            source, adapter = self.source, adapter or self._adapter
+        if placement.backend == placement.device == "auto" and self._placement.device != "auto":
+            placement = replace(placement, device=self._placement.device)
+        elif placement.backend == placement.device == "auto" and self._placement.backend == "native":
+            placement = replace(placement, device="cpu")
+        return self._load(source, placement, layers, adapter, is_draft=True)
+
+    def _load(
+        self,
+        source: Source,
+        placement: Placement,
+        layers: LayerChoice,
+        adapter: Adapter | None,
+        *,
+        is_draft: bool,
+    ) -> "NativeModel | TorchModel":
+        try:
+            _check_native(source, placement)
+            format = placement.weights or ("int8" if is_draft else None)
+            merge = is_draft and format in ("int8", "int4")
+            return NativeModel.load(
+                source.origin, self.processor, format, layers, adapter, merge=merge
+            )
+        except UnsupportedModelError as error:
+            if placement.backend == "native":
+                raise
+            if not _has_torch():
+                advice = 'the torch back end is missing: pip install "foretell[torch]"'
+                raise UnsupportedModelError(f"{error}, and {advice}") from error
+        from foretell.backends.torch.loading import load_torch
+
+        model = load_torch(source.origin, source.name, placement.device, placement.weights, self._threads)
+        return model.sharing_weights(layers, adapter) if adapter or layers != ALL_LAYERS else model
+
+
+def _check_native(source: Source, placement: Placement) -> None:
+    if placement.backend == "torch":
+        raise UnsupportedModelError('backend="torch" was asked for')
+    if not isinstance(source.origin, Checkpoint):
+        raise UnsupportedModelError("the native back end takes a hub id or a folder, not an object")
+    if placement.device not in ("auto", "cpu"):
+        raise UnsupportedModelError(f"the native back end does not run on {placement.device}")
+    undecided = placement.backend == placement.device == "auto"
+    if undecided and placement.weights not in ("int8", "int4") and _has_cuda():
+        raise UnsupportedModelError("a CUDA device is faster")

@@ -1,0 +1,74 @@
+"""A loaded target with its drafters and its scheduler: what the API, commands and server drive."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from foretell.api.drafts import Draft, DraftModel, describe
+from foretell.api.models import Models
+from foretell.api.options import Options, Reader
+from foretell.api.teams import Teams, log
+from foretell.core.errors import ForetellError
+from foretell.core.prefixes import PrefixCache
+from foretell.core.results import Piece, Result
+from foretell.engine.generation import Generation
+from foretell.engine.round import Loop
+from foretell.engine.scheduler import Job, Scheduler
+from foretell.text.tokenizer import Prompt
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What requests have in common."""
+
+    max_batch: int = 16
+    cache_bytes: int | None = None  # of finished sequences, for each model; None keeps the latest
+    across_requests: bool = True  # cached prefixes and earlier outputs
+
+
+class Runtime:
+    def __init__(
+        self, models: Models, draft: Draft, max_context: int | None, sharing: Sharing
+    ) -> None:
+        source, target = models.source, models.target
+        if max_context and max_context > target.context:
+            raise ForetellError(
+                f"max_context is {max_context}, but {source.name} takes {target.context} tokens"
+            )
+        self.models = models
+        self.reader = Reader(
+            source.tokenizer,
+            target.vocab_size,
+            max_context or target.context,
+            source.end_tokens,
+            source.generation_config,
+        )
+        cache_bytes = sharing.cache_bytes if sharing.across_requests else 0
+        self.teams = Teams(models, cache_bytes, shared=sharing.across_requests)
+        self.draft = self.teams.resolve(draft)
+        self.teams.team(self.draft)
+        log.info("Drafting with %s", describe(self.draft))
+        self.scheduler = Scheduler(Loop(target, PrefixCache(target, cache_bytes)), sharing.max_batch)
+
+    def job(self, prompt: Prompt, options: Options, choice: int = 0) -> Job:
+        """Checked and ready to submit."""
+        request = replace(self.reader.read(prompt, options), choice=choice)
+        parts = self.teams.resolve(options["draft"]) if "draft" in options else self.draft
+        if request.rejection and sum(isinstance(part, DraftModel) for part in parts) > 1:
+            raise ForetellError('verify="rejection" takes at most one draft model')
+        team = self.teams.team(parts)
+        return Job(Generation(request, team, self.reader.tokenizer, self.reader.vocab_size))
+
+    def pieces(self, job: Job) -> Iterator[Piece]:
+        """Wait for each piece of a submitted job."""
+        while True:
+            yield (piece := self.scheduler.receive(job))
+            if piece.result:
+                return
+
+    def result(self, job: Job) -> Result:
+        return next(piece.result for piece in self.pieces(job) if piece.result)
+
+    def forget(self) -> None:
+        """Drop every cached prefix and all that drafters remember of earlier text."""
+        self.scheduler.between_rounds(self.scheduler.loop.prefixes.clear)
+        self.scheduler.between_rounds(self.teams.forget)

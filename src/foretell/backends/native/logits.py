@@ -1,0 +1,57 @@
+"""Sampling from logits in host memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from foretell.backends.native import _core
+from foretell.core.protocols import Ranking
+from foretell.core.sampling import Draw, Edit, Floats
+
+
+def _filter(draw: Draw) -> _core.Filter:
+    sampling = draw.sampling
+    return _core.Filter(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+
+
+def _apply(edit: Edit | None, row: Floats) -> None:
+    if edit:
+        inside = edit.tokens < len(row)
+        row[edit.tokens[inside]] += edit.amounts[inside]
+
+
+class NativeLogits:
+    def __init__(self, processor: _core.Processor, values: Floats) -> None:
+        self._processor = processor
+        self.values = values  # [row, token]
+
+    def rank(self, rows: Sequence[int], draws: Sequence[Draw], count: int) -> list[Ranking]:
+        return [
+            Ranking(*self._processor.rank(self._edited(row, draw), _filter(draw), draw.key, count))
+            for row, draw in zip(rows, draws, strict=True)
+        ]
+
+    def logprobs(self, row: int, tokens: Sequence[int]) -> list[float]:
+        values = self.values[row]
+        total = self._processor.log_sum_exp(values)
+        return [float(values[token]) - total for token in tokens]
+
+    def distribution(self, row: int, draw: Draw) -> Floats:
+        values = self._edited(row, draw)
+        weights: Floats = np.exp((values - values.max()) / draw.sampling.temperature)
+        weights[values < self._processor.cutoff(values, _filter(draw))] = 0
+        weights /= weights.sum()
+        return weights
+
+    def _edited(self, row: int, draw: Draw) -> Floats:
+        values: Floats = self.values[row]
+        if not (draw.bias or draw.penalty or draw.repeated is not None):
+            return values
+        values = values.copy()
+        _apply(draw.bias, values)
+        if draw.repeated is not None:
+            tokens = draw.repeated[draw.repeated < len(values)]
+            seen, penalty = values[tokens], draw.sampling.repetition_penalty
+            values[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
+        _apply(draw.penalty, values)
+        return values

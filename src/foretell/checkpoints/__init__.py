@@ -1,0 +1,1 @@
+"""Hub ids and folders, their tensors, and adapters."""

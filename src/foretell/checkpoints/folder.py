@@ -1,0 +1,105 @@
+"""A hub id or a local folder, as files on disk."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from foretell.core.errors import ForetellError, explained
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_OTHER_FORMATS = {
+    ".gguf": "GGUF",
+    ".bin": "pickled PyTorch",
+    ".pt": "pickled PyTorch",
+    ".pth": "pickled PyTorch",
+    ".onnx": "ONNX",
+}
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Configs and tokenizers are at `path`. Weights are fetched only when asked for."""
+
+    name: str
+    path: Path
+    commit: str | None  # of a hub repository; None for a local folder
+
+    @staticmethod
+    def find(name: str | os.PathLike[str], revision: str | None = None) -> "Folder":
+        local = Path(name).expanduser()
+        if os.path.isdir(local) and os.fspath(name):
+            return Folder(os.fspath(name), local, None)
+        if os.path.isfile(local):
+            kind = _OTHER_FORMATS.get(local.suffix, "single")
+            raise ForetellError(f"{name} is a {kind} file; give a folder with safetensors weights")
+        path = _download_small_files(os.fspath(name), revision)
+        return Folder(os.fspath(name), path, path.name)
+
+    def holds(self, file: str) -> bool:
+        return (self.path / file).is_file()
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        if not self.holds(file):
+            raise self._missing(file)
+        with explained(f"{file} of {self.name} is damaged"):
+            return {**json.loads((self.path / file).read_bytes())}
+
+    def fetch(self, file: str) -> Path:
+        if Path(file).name != file:
+            raise ForetellError(f"{self.name} refers to a file outside its folder: {file}")
+        if self.commit and not self.holds(file):
+            with explained(f"cannot download {file} of {self.name}"), suppress(errors.RemoteEntryNotFoundError):
+                huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)
+        if not self.holds(file):
+            raise self._missing(file)
+        return self.path / file
+
+    def _missing(self, file: str) -> ForetellError:
+        suffixes = {Path(name).suffix for name in self._listing()}
+        found = sorted({kind for suffix, kind in _OTHER_FORMATS.items() if suffix in suffixes})
+        if found and ".safetensors" not in suffixes:
+            kinds = " and ".join(found)
+            return ForetellError(f"{self.name} holds {kinds} weights; only safetensors are loaded")
+        return ForetellError(f"{self.name} has no {file}")
+
+    def _listing(self) -> Iterable[str]:
+        if self.commit:
+            with suppress(Exception):  # it only improves a message
+                return huggingface_hub.list_repo_files(self.name, revision=self.commit)
+        return os.listdir(self.path) if self.path.is_dir() else []
+
+
+def _download_small_files(name: str, revision: str | None) -> Path:
+    with explained(f"cannot download {name}"):
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    name,
+                    revision=revision,
+                    allow_patterns=_SMALL_FILES,
+                    ignore_patterns=["*/*"],
+                    tqdm_class=_Silent,
+                )
+            )
+        except errors.GatedRepoError:
+            problem = f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
+        except errors.RevisionNotFoundError:
+            problem = f"{name} has no revision {revision}"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            problem = f"{name!r} is neither a folder nor a hub model that you can read"
+        except errors.LocalEntryNotFoundError:
+            problem = f"{name} is not a folder, has no cached copy and cannot be had from the hub"
+    raise ForetellError(problem)

@@ -1,0 +1,1 @@
+"""What every other part shares: trees, sampling, protocols and errors."""

@@ -1,0 +1,38 @@
+"""Checks on the values that users give."""
+
+import math
+import reprlib
+from collections.abc import Collection
+from numbers import Integral, Real
+
+from foretell.core.errors import ForetellError
+
+
+def refusal(name: str, expected: str, value: object) -> ForetellError:
+    return ForetellError(f"{name} must be {expected}, not {reprlib.repr(value)}")
+
+
+def _range(low: float, high: float) -> str:
+    return f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+
+
+def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise refusal(name, f"an integer {_range(low, high)}", value)
+    return int(value)
+
+
+def optional_integer(name: str, value: object, low: int, high: float = math.inf) -> int | None:
+    return None if value is None else integer(name, value, low, high)
+
+
+def number(name: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
+        raise refusal(name, f"a number {_range(low, high)}", value)
+    return float(value)
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise refusal(name, "one of " + ", ".join(choices), value)
+    return value

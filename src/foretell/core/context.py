@@ -1,0 +1,29 @@
+"""A sequence in progress, as drafters see it."""
+
+from dataclasses import dataclass
+
+from foretell.core.sampling import Sampler
+
+
+@dataclass(eq=False, slots=True)
+class Context:
+    tokens: list[int]  # the prompt, then the output; only ever appended to
+    prompt_length: int
+    limit: int  # the most tokens that it may come to hold
+    ends: frozenset[int]
+    vocab_size: int  # the target's
+    sampler: Sampler
+    ratio_test: bool = False  # a model drafter samples its tokens, for the rejection rule
+    traced: bool = False
+    prediction: tuple[int, ...] = ()
+    passes: int = 0  # of the target, after the prompt's
+
+    # The rejection rule's three sources of chance must be independent, within a round and
+    # across rounds. Stream 0 is the target's.
+    @property
+    def draft_stream(self) -> int:
+        return 1 + 2 * self.passes
+
+    @property
+    def test_stream(self) -> int:
+        return 2 + 2 * self.passes

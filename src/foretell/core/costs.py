@@ -1,0 +1,90 @@
+"""What a model's pass costs on this machine, learned while it runs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Doubles = NDArray[np.float64]
+
+# The cost is linear in rows between these counts, and beyond the last.
+_KNOTS = np.array([1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96])
+_SPANS = np.append(np.diff(_KNOTS), np.inf)
+_NOISE = 0.08  # of one timing
+_DRIFT = 0.03  # of the machine's speed, from one pass to the next
+
+
+def _features(rows: NDArray[np.int64], contexts: Sequence[int]) -> Doubles:
+    """[row count][term]: a fixed part, the cache read, the attention, then each span's rows."""
+    read = sum(contexts) / 1000
+    features = np.empty((len(rows), 3 + len(_KNOTS)))
+    features[:, :2] = 1, read
+    features[:, 2] = rows * read / len(contexts)
+    features[:, 3:] = np.clip(rows[:, None] - _KNOTS, 0, _SPANS)
+    return features
+
+
+def _prior() -> tuple[Doubles, Doubles]:
+    """In one-row passes. A span's slope is probably near the slope of the span before it."""
+    mean = np.concatenate([[1, 0.05, 0.002], np.interp(_KNOTS, [4, 32], [0.005, 0.04])])
+    spans = np.arange(len(_KNOTS))
+    covariance = np.zeros((len(mean), len(mean)))
+    covariance[:3, :3] = np.diag([0, 0.1, 0.005]) ** 2
+    covariance[3:, 3:] = 0.03**2 + 0.015**2 * np.minimum.outer(spans, spans)
+    return mean, covariance
+
+
+class CostModel:
+    """A Kalman filter over the terms of the cost, so that drift is not mistaken for a slope."""
+
+    def __init__(self) -> None:
+        self.measured = False
+        self._terms, self._covariance = _prior()
+        self._wander = self._covariance / 2000
+        self._unit = 1.0  # seconds
+        self._surprised = False
+
+    def curve(self, rows: int, more: int, contexts: Sequence[int]) -> Doubles:
+        """Seconds for `rows`, `rows` + 1, ... `rows` + `more`, over caches of these lengths."""
+        terms = np.maximum(self._terms, 0.001 * abs(self._terms[0]))  # no row is quite free
+        return self._unit * (_features(np.arange(rows, rows + more + 1), contexts) @ terms)
+
+    def seconds(self, rows: int, contexts: Sequence[int]) -> float:
+        return float(self.curve(rows, 0, contexts)[0])
+
+    def best_count(
+        self, rows: int, contexts: Sequence[int], worths: Sequence[float], rate: float
+    ) -> tuple[int, float]:
+        """How many of the further rows to add, and the profit of the whole pass then.
+
+        Worths and profit are in tokens, and a second costs `rate` tokens.
+        """
+        profits = np.cumsum([0.0, *worths]) - rate * self.curve(rows, len(worths), contexts)
+        count = int(profits.argmax())
+        return count, float(profits[count])
+
+    def record(self, rows: int, contexts: Sequence[int], seconds: float) -> None:
+        features = _features(np.array([rows]), contexts)[0]
+        ratio = seconds / self.seconds(rows, contexts)
+        surprised = not 1 / 3 < ratio < 3
+        if not self.measured or (surprised and self._surprised):
+            self._start_over(features, seconds)
+        elif not surprised:
+            self._update(features, seconds / self._unit)
+        self._surprised = surprised
+
+    def _start_over(self, features: Doubles, seconds: float) -> None:
+        self._terms, self._covariance = _prior()
+        self._covariance += 0.5**2 * np.outer(self._terms, self._terms)
+        self._unit = max(seconds, 1e-9) / float(features @ self._terms)
+        self._update(features, seconds / self._unit)
+        self.measured = True
+
+    def _update(self, features: Doubles, cost: float) -> None:
+        self._covariance += _DRIFT**2 * np.outer(self._terms, self._terms) + self._wander
+        expected = float(features @ self._terms)
+        leverage = self._covariance @ features
+        variance = float(features @ leverage) + (_NOISE * cost) ** 2
+        error = min(cost - expected, 2 * variance**0.5)  # a stall says little about the next pass
+        self._terms += leverage * (error / variance)
+        self._covariance -= np.outer(leverage, leverage) / variance

@@ -1,0 +1,24 @@
+"""The errors that a user can cause."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class ForetellError(Exception):
+    """A problem with a model, a prompt or a setting. The message is one line."""
+
+
+class UnsupportedModelError(ForetellError):
+    """A sound model that this back end cannot run; another may."""
+
+
+@contextmanager
+def explained(problem: str) -> Iterator[None]:
+    """Report as a ForetellError whatever a library raises while it handles the user's input."""
+    try:
+        yield
+    except ForetellError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
+        raise ForetellError(f"{problem}: {cause}") from error

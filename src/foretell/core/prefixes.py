@@ -1,0 +1,54 @@
+"""Finished sequences' caches, kept for prompts that start the same way."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from foretell.core.protocols import Cache, Model
+from foretell.core.sampling import Ids
+
+
+class _Entry(NamedTuple):
+    tokens: Ids
+    cache: Cache
+
+
+def _common_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+class PrefixCache:
+    """Holds up to `limit` bytes, newest first; with None, only the newest cache at any size."""
+
+    def __init__(self, model: Model, limit: int | None) -> None:
+        self._model = model
+        self._limit = limit
+        self._entries: list[_Entry] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.cache.nbytes for entry in self._entries)
+
+    def acquire(self, tokens: Sequence[int]) -> Cache:
+        """A cache of the caller's own that holds as long a prefix of `tokens` as can be had."""
+        wanted = np.array(tokens, np.int64)
+        lengths = [_common_length(wanted, entry.tokens) for entry in self._entries]
+        if not any(lengths):
+            return self._model.new_cache()
+        return self._entries[lengths.index(max(lengths))].cache.fork(max(lengths))
+
+    def release(self, tokens: Sequence[int], cache: Cache) -> None:
+        """Take over a cache that holds a prefix of `tokens`."""
+        if self._limit is not None and cache.nbytes > self._limit:
+            return
+        held = np.array(tokens[: cache.length], np.int64)
+        cache.truncate(len(held))
+        older = [e for e in self._entries if _common_length(held, e.tokens) < len(e.tokens)]
+        self._entries = [_Entry(held, cache), *older]
+        while len(self._entries) > 1 and (self._limit is None or self.nbytes > self._limit):
+            self._entries.pop()
+
+    def clear(self) -> None:
+        self._entries = []

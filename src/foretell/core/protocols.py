@@ -1,0 +1,75 @@
+"""What the loop asks of a back end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, Self
+
+from foretell.core.sampling import Draw, Floats
+from foretell.core.tree import Tree
+
+
+class Cache(Protocol):
+    """One sequence's keys and values. The nodes of a pass are pending until `keep`."""
+
+    @property
+    def length(self) -> int:
+        """Tokens kept; pending nodes do not count."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def keep(self, path: Sequence[int]) -> None:
+        """Keep these pending nodes, a path from a root downwards, and drop the others."""
+
+    def truncate(self, length: int) -> None:
+        """Drop the pending nodes and all but the first `length` tokens."""
+
+    def fork(self, length: int) -> Self:
+        """An independent cache that holds this one's first `length` tokens."""
+
+
+class Ranking(NamedTuple):
+    """Tokens by processed logit plus temperature times noise, best first. The first is the draw."""
+
+    tokens: list[int]
+    scores: list[float]
+
+
+class Logits(Protocol):
+    """A row for each scored node of a step. The rows stay where the model computed them."""
+
+    def rank(self, rows: Sequence[int], draws: Sequence[Draw], count: int) -> list[Ranking]:
+        """For each row, up to `count` of the tokens that its draw allows."""
+
+    def logprobs(self, row: int, tokens: Sequence[int]) -> list[float]:
+        """The model's own, before any sampling setting."""
+
+    def distribution(self, row: int, draw: Draw) -> Floats:
+        """The chance that the draw gives each token of the vocabulary."""
+
+
+class Step(NamedTuple):
+    cache: Cache
+    tree: Tree
+    scored: int  # how many of the tree's last nodes need logits; the rest skip the output layer
+
+
+class Model(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def context(self) -> int:
+        """How many positions it can run."""
+
+    @property
+    def weight_bytes(self) -> int:
+        """What one pass reads."""
+
+    @property
+    def takes_trees(self) -> bool:
+        """Whether pending nodes may branch. If not, they must form a chain."""
+
+    def new_cache(self) -> Cache: ...
+
+    def forward(self, steps: Sequence[Step]) -> Sequence[Logits]:
+        """Run every step's nodes, and leave them pending in its cache."""

@@ -1,0 +1,106 @@
+"""What generation returns."""
+
+import html
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+Verdict = Literal["accepted", "rejected", "unreached"]
+
+TARGET = "target"  # the source of a token that no drafter supplied
+TINTS = {"model": "#2e9e44", "lookup": "#2f7fe0", "recycled": "#12a0a8", "prediction": "#b55ad6"}
+
+
+def ratio(top: float, bottom: float) -> float | None:
+    return top / bottom if bottom else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """The prompt's pass gives the first token. Passes and decode time are those after it."""
+
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, found in the prefix cache
+    new_tokens: int
+    target_passes: int
+    drafted: int  # nodes verified
+    accepted: int  # of those, the ones in the output
+    prefill_seconds: float
+    decode_seconds: float
+    offered_by_depth: tuple[int, ...]  # rounds that reached each depth with a guess there
+    accepted_by_depth: tuple[int, ...]
+    prediction_drafted: int
+    prediction_accepted: int
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return ratio(self.new_tokens - 1, self.decode_seconds)
+
+    @property
+    def tokens_per_pass(self) -> float | None:
+        return ratio(self.new_tokens - 1, self.target_passes)
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        return ratio(self.accepted, self.drafted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guess:
+    """A drafted token. Probabilities are the models' own, before any sampling setting."""
+
+    token: int
+    text: str
+    parent: int  # index among the round's guesses; -1 follows the text so far
+    source: str
+    draft_probability: float | None  # None where no model drafted it
+    target_probability: float
+    verdict: Verdict  # "unreached" lies below a rejected guess, or past the end
+
+
+@dataclass(frozen=True, kw_only=True)
+class Emitted:
+    """A token of the output, with the text that it completed."""
+
+    token: int
+    text: str
+    source: str  # "target" for the target's replacement or bonus token
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    guesses: tuple[Guess, ...]
+    emitted: tuple[Emitted, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    text: str
+    tokens: list[int]  # new tokens only; an end token is here and not in `text`
+    finish_reason: FinishReason
+    stats: Stats
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    trace: list[Round] | None = None
+
+    def _repr_html_(self) -> str:
+        """For notebooks: the text, tinted by source if it was traced."""
+        spans = [(e.text, e.source) for traced in self.trace or () for e in traced.emitted]
+        body = "".join(
+            f'<span title="{source}" style="color:{TINTS.get(source, "inherit")}">'
+            f"{html.escape(text)}</span>"
+            for text, source in spans or [(self.text, "")]
+        )
+        return f'<pre class="tex2jax_ignore" style="white-space:pre-wrap">{body}</pre>'
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One round's share of the output. The last piece carries the result."""
+
+    text: str
+    tokens: list[int]
+    result: Result | None = None
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    round: Round | None = None  # with trace=True

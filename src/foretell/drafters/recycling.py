@@ -1,0 +1,49 @@
+"""Token recycling: what the target itself recently thought would follow a token."""
+
+import math
+from collections import OrderedDict
+
+from foretell.core.protocols import Ranking
+from foretell.drafters.proposal import Vote
+
+SUCCESSORS = 6
+_MOST_ENTRIES = 50_000  # about 30 MB
+_TRUST = {1: 0.45, 2: 0.7}  # by tokens of context: the chance that a recorded successor follows
+
+
+class SuccessorTable:
+    """Every verified row feeds it, rejected guesses included, so it fills far faster than text."""
+
+    def __init__(self) -> None:
+        self._successors = OrderedDict[tuple[int, ...], dict[int, float]]()
+
+    def record(self, tail: tuple[int, ...], ranking: Ranking) -> None:
+        weights = [math.exp(score - ranking.scores[0]) for score in ranking.scores]
+        total = sum(weights)
+        fresh = {t: weight / total for t, weight in zip(ranking.tokens, weights, strict=True)}
+        for length in _TRUST:
+            old = self._successors.pop(tail[-length:], None)
+            self._successors[tail[-length:]] = _blend(old, fresh) if old else fresh
+        while len(self._successors) > _MOST_ENTRIES:
+            self._successors.popitem(last=False)
+
+    def votes(self, tail: tuple[int, ...]) -> list[Vote]:
+        for length in (2, 1):
+            if successors := self._successors.get(tail[-length:]):
+                odds = _TRUST[length] / (1 - _TRUST[length])
+                return [
+                    Vote(token, odds * chance, (length, int(4 * chance**0.5)))
+                    for token, chance in successors.items()
+                    if chance > 0.01
+                ]
+        return []
+
+
+def _blend(old: dict[int, float], fresh: dict[int, float]) -> dict[int, float]:
+    mixed = {token: 0.6 * chance for token, chance in old.items()}
+    for token, chance in fresh.items():
+        mixed[token] = mixed.get(token, 0) + 0.4 * chance
+    if len(mixed) > SUCCESSORS:
+        for token in sorted(mixed, key=mixed.__getitem__)[:-SUCCESSORS]:
+            del mixed[token]
+    return mixed

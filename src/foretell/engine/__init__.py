@@ -1,0 +1,1 @@
+"""The one loop: propose a tree, run the target, walk the tree, keep the path."""

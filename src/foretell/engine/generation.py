@@ -1,0 +1,96 @@
+"""One request as it runs: its tokens, its text and the rules that end it."""
+
+from foretell.core.context import Context
+from foretell.core.protocols import Logits
+from foretell.core.results import FinishReason, Piece, Result, Round
+from foretell.core.sampling import GREEDY, Sampler
+from foretell.drafters.proposal import Proposal
+from foretell.drafters.team import Team
+from foretell.engine.request import Request
+from foretell.engine.tally import Tally
+from foretell.engine.trace import trace_round
+from foretell.text.stream import TextStream
+from foretell.text.tokenizer import Tokenizer
+
+
+class Generation:
+    """It takes a token at a time and knows nothing of how they were guessed."""
+
+    def __init__(self, request: Request, team: Team, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self.request = request
+        self.team = team
+        self.context = Context(
+            tokens=list(request.prompt),
+            prompt_length=len(request.prompt),
+            limit=len(request.prompt) + request.max_tokens,
+            ends=request.ends,
+            vocab_size=vocab_size,
+            sampler=Sampler(request.sampling, request.seed, request.choice, request.prompt),
+            ratio_test=request.rejection and request.sampling.temperature > 0,
+            traced=request.trace,
+            prediction=request.prediction,
+        )
+        self.tally = Tally()
+        self.finish_reason: FinishReason | None = None
+        self._tokenizer = tokenizer
+        continued = request.prompt if request.continues_prompt else ()
+        self._stream = TextStream(tokenizer.decode, request.stop, continued)
+        self._texts: list[str] = []  # for each new token
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
+        self._trace: list[Round] = []
+        self._delivered = 0
+
+    @property
+    def decoding(self) -> bool:
+        return bool(self._texts)
+
+    def emit(self, token: int, logits: Logits, row: int) -> None:
+        request, context = self.request, self.context
+        context.tokens.append(token)
+        context.sampler.append(token)
+        if request.logprobs:
+            count = request.top_logprobs
+            top = logits.rank([row], [GREEDY], count)[0].tokens if count else []
+            own, *others = logits.logprobs(row, [token, *top])
+            self._logprobs.append(own)
+            self._top_logprobs.append(dict(zip(top, others, strict=True)))
+
+        text = "" if token in request.ends else self._stream.push(token)
+        if token in request.ends or self._stream.stopped:
+            self.finish_reason = "stop"
+        elif len(context.tokens) == context.limit:
+            self.finish_reason = "length"
+        self._texts.append(text + self._stream.flush() if self.finish_reason else text)
+
+    def end_round(self, proposal: Proposal, logits: Logits) -> None:
+        self.tally.count(proposal)
+        if self.request.trace:
+            texts = self._texts[proposal.length - self.context.prompt_length :]
+            self._trace.append(trace_round(proposal, logits, texts, self._tokenizer))
+
+    def take_piece(self) -> Piece | None:
+        """What has been emitted since the last piece."""
+        new = slice(self._delivered, len(self._texts))
+        if new.start == new.stop:
+            return None
+        self._delivered = new.stop
+        return Piece(
+            text="".join(self._texts[new]),
+            tokens=self.context.tokens[self.context.prompt_length + new.start :],
+            result=self._result(self.finish_reason) if self.finish_reason else None,
+            logprobs=self._logprobs[new] if self.request.logprobs else None,
+            top_logprobs=self._top_logprobs[new] if self.request.top_logprobs else None,
+            round=self._trace[-1] if self.request.trace else None,
+        )
+
+    def _result(self, finish_reason: FinishReason) -> Result:
+        return Result(
+            text="".join(self._texts),
+            tokens=self.context.tokens[self.context.prompt_length :],
+            finish_reason=finish_reason,
+            stats=self.tally.stats(self.context),
+            logprobs=self._logprobs if self.request.logprobs else None,
+            top_logprobs=self._top_logprobs if self.request.top_logprobs else None,
+            trace=self._trace if self.request.trace else None,
+        )

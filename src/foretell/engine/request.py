@@ -1,0 +1,22 @@
+"""What one generation asks for, checked."""
+
+from dataclasses import dataclass, field
+
+from foretell.core.sampling import Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: tuple[int, ...]
+    max_tokens: int  # at least 1, and within the context
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    choice: int = 0  # which of several answers from one seed
+    ends: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    continues_prompt: bool = False  # its text follows the prompt's, leading space and all
+    rejection: bool = False
+    prediction: tuple[int, ...] = ()
+    logprobs: bool = False
+    top_logprobs: int = 0
+    trace: bool = False

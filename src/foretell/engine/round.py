@@ -1,0 +1,140 @@
+"""One round for a batch of generations.
+
+Plain decoding is a round with an empty draft, and a chunk of prompt is a chain.
+"""
+
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from foretell.core.prefixes import PrefixCache
+from foretell.core.protocols import Cache, Logits, Model, Step
+from foretell.core.tree import Tree
+from foretell.drafters.drafter import Prices
+from foretell.drafters.proposal import Node, Proposal
+from foretell.engine.budget import Budget
+from foretell.engine.generation import Generation
+from foretell.engine.verify import walk
+
+
+class _Turn(NamedTuple):
+    """A generation's part in a round."""
+
+    generation: Generation
+    cache: Cache
+    known: list[int]  # tokens that the cache lacks: a chunk of prompt, or the last one emitted
+    proposal: Proposal | None  # None until the known tokens reach the end of the prompt
+
+
+class Loop:
+    def __init__(self, target: Model, prefixes: PrefixCache) -> None:
+        self.prefixes = prefixes
+        self._target = target
+        self._budget = Budget(takes_trees=target.takes_trees)
+        self._caches: dict[Generation, Cache] = {}
+
+    def run_round(self, batch: Sequence[Generation]) -> None:
+        start = time.perf_counter()
+        turns = self._turns(batch)
+        decoding = [turn for turn in turns if turn.generation.decoding]
+        rows, contexts = sum(len(t.known) for t in turns), [t.cache.length for t in turns]
+
+        prices = self._budget.prices(rows, contexts)
+        chosen = self._budget.select(_propose(decoding, prices), rows, contexts, prices)
+
+        drafted = time.perf_counter()
+        outputs = self._target.forward([_lay_out(turn, chosen) for turn in turns])
+        self._budget.record_pass(rows + len(chosen), contexts, time.perf_counter() - drafted)
+
+        for turn, logits in zip(turns, outputs, strict=True):
+            self._finish_turn(turn, logits, prices)
+
+        seconds = time.perf_counter() - start
+        for turn in turns:
+            if turn in decoding:
+                turn.generation.tally.decode_seconds += seconds
+            else:
+                turn.generation.tally.prefill_seconds += seconds
+        if len(decoding) == len(turns):
+            expected = len(turns) + sum(node.chance for node in chosen)
+            self._budget.record_round(expected, contexts, seconds)
+
+    def release(self, generation: Generation) -> None:
+        """Free what it holds, at any point. It can run again, from its tokens so far."""
+        generation.team.release(generation.context)
+        if (cache := self._caches.pop(generation, None)) is not None:
+            self.prefixes.release(generation.context.tokens, cache)
+
+    @property
+    def caches_held(self) -> int:
+        return len(self._caches)
+
+    def _turns(self, batch: Sequence[Generation]) -> list[_Turn]:
+        """Prompts share one chunk's worth of rows, oldest first."""
+        turns = []
+        room: int | None = None
+        for generation in batch:
+            context = generation.context
+            if room == 0 and not generation.decoding:
+                continue
+            cache = self._cache_of(generation)
+            count = len(context.tokens) - cache.length
+            if not generation.decoding:
+                room = self._budget.prompt_rows(cache.length) if room is None else room
+                count = min(count, room)
+                room -= count
+            known = context.tokens[cache.length : cache.length + count]
+            complete = cache.length + count == len(context.tokens)
+            proposal = generation.team.new_proposal(context) if complete else None
+            turns.append(_Turn(generation, cache, known, proposal))
+        return turns
+
+    def _cache_of(self, generation: Generation) -> Cache:
+        if generation not in self._caches:
+            self._caches[generation] = self.prefixes.acquire(generation.context.tokens[:-1])
+            if not generation.decoding:
+                generation.tally.cached_tokens = self._caches[generation].length
+        return self._caches[generation]
+
+    def _finish_turn(self, turn: _Turn, logits: Logits, prices: Prices) -> None:
+        generation, cache, known, proposal = turn
+        decoding = generation.decoding
+        if not decoding:
+            length = cache.length + len(known)
+            generation.team.read(generation.context, length, self._budget.prices(1, [length]))
+        path = []
+        if proposal:
+            walk(generation, proposal, logits)
+            generation.end_round(proposal, logits)
+            path = [len(known) - 1 + node.row for node in proposal.reached if node.row]
+            if decoding:
+                generation.team.observe(proposal, logits, prices)
+                generation.context.passes += 1
+        cache.keep([*range(len(known)), *path])
+
+
+def _propose(turns: Sequence[_Turn], prices: Prices) -> list[Proposal]:
+    proposals = {turn.proposal: turn.generation.team for turn in turns if turn.proposal}
+    for team in dict.fromkeys(proposals.values()):
+        own = [proposal for proposal in proposals if proposals[proposal] is team]
+        while team.extend(own, prices):
+            pass
+    return list(proposals)
+
+
+def _lay_out(turn: _Turn, chosen: Collection[Node]) -> Step:
+    """Likeliest branch first, so that the path to keep usually lies in place already."""
+    tokens, root = list(turn.known), len(turn.known) - 1
+    parents = list(range(-1, root))
+    if not turn.proposal:
+        return Step(turn.cache, Tree.chain(tokens), 0)
+    waiting = [(turn.proposal.root, -1)]
+    while waiting:
+        node, parent = waiting.pop()
+        if node.path:
+            tokens.append(node.token)
+            parents.append(parent)
+        node.row = len(tokens) - 1 - root
+        children = sorted((c for c in node.children.values() if c in chosen), key=lambda c: c.chance)
+        waiting += [(child, len(tokens) - 1) for child in children]
+    return Step(turn.cache, Tree(tuple(tokens), tuple(parents)), len(tokens) - root)
