@@ -85,10 +85,11 @@ struct Kernels {
   int (*find_above)(const float* values, int start, int count, float threshold);
   // Upper bounds on logit + temperature * noise, cheap enough to take over a whole vocabulary.
   // A logit below `floor` gets minus infinity.
-  void (*bound_noisy)(const float* logits, int count, float floor, float temperature, uint64_t key, float* out);
+  void (*bound_noisy)(const float* logits, int count, float floor, float temperature, uint64_t key,
+                      float* out);
 
-  // Reads memory as fast as the processor can, and returns a checksum.
-  uint32_t (*read)(const uint8_t* bytes, size_t count);
+  // Only reads memory, in so many interleaved streams, and returns a checksum.
+  uint32_t (*read)(const uint8_t* bytes, size_t count, int streams);
 };
 
 }  // namespace foretell

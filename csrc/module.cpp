@@ -83,14 +83,13 @@ NB_MODULE(_core, module) {
       .def_prop_ro("instruction_set", [](const Processor& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Processor& self) { return self.pool.size(); })
       .def("bandwidth", &Processor::bandwidth, "size"_a, "repeats"_a, Released())
-      .def("log_sum_exp",
-           [](const Processor& self, Array<float, 1> row) {
-             return logits_of(self, row).log_sum_exp();
-           })
+      .def("log_sum_exp", [](const Processor& self,
+                             Array<float, 1> row) { return logits_of(self, row).log_sum_exp(); })
       .def("cutoff", [](const Processor& self, Array<float, 1> row,
                         const Filter& filter) { return logits_of(self, row).cutoff(filter); })
-      .def("rank", [](const Processor& self, Array<float, 1> row, const Filter& filter,
-                      uint64_t key, int most) { return logits_of(self, row).rank(filter, key, most); });
+      .def("rank",
+           [](const Processor& self, Array<float, 1> row, const Filter& filter, uint64_t key,
+              int most) { return logits_of(self, row).rank(filter, key, most); });
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "processor"_a, "parts"_a, "source"_a, "format"_a)

@@ -67,8 +67,11 @@ double Processor::bandwidth(size_t bytes, int repeats) {
   pool.run(pieces, [&](int piece, int) { std::memset(buffer.data() + piece * kPiece, 1, kPiece); });
   double best = 0;
   for (int repeat = 0; repeat < repeats; ++repeat) {
+    int streams = 1 << repeat % 3;  // processors differ in which is fastest
     auto start = std::chrono::steady_clock::now();
-    pool.run(pieces, [&](int piece, int) { kernels.read(buffer.data() + piece * kPiece, kPiece); });
+    pool.run(pieces, [&](int piece, int) {
+      kernels.read(buffer.data() + piece * kPiece, kPiece, streams);
+    });
     std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     best = std::max(best, buffer.size() / seconds.count());
   }

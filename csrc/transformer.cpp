@@ -84,7 +84,8 @@ class Pass {
       require(parents[index] >= -1 && parents[index] < index, "a parent must precede its child");
       Node node{&cache, length + index, 0, {}, {}, index >= count - step.scored};
       int ancestor = index;
-      for (; ancestor >= chain; ancestor = parents[ancestor]) node.branch.push_back(length + ancestor);
+      for (; ancestor >= chain; ancestor = parents[ancestor])
+        node.branch.push_back(length + ancestor);
       std::reverse(node.branch.begin(), node.branch.end());
       node.trunk = length + ancestor + 1;
       node.turn = turn_at(node.position());

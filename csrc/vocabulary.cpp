@@ -49,7 +49,8 @@ std::vector<Ranked> highest(const Logits& logits, int most, float floor) {
 // The nucleus is nearly always a few tokens, so it is sought in a widening band below the top.
 float nucleus(const Logits& logits, const Filter& filter, float top, float floor) {
   float scale = 1 / filter.temperature;
-  double needed = filter.top_p * logits.kernels.sum_exp(logits.values, logits.count, top, scale, floor);
+  double needed =
+      filter.top_p * logits.kernels.sum_exp(logits.values, logits.count, top, scale, floor);
   for (float depth = 4; depth <= 64; depth *= 2) {
     double mass = 0;
     float edge = std::max(floor, top - depth * filter.temperature);

@@ -100,7 +100,7 @@ struct Prefetcher {
   template <int Bytes>
   FORETELL_INLINE void consumed() {
     FORETELL_UNROLL for (int line = 0; line < Bytes; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(address));
       address += Bytes >= 64 ? pace : parts(pace * Bytes, 64);
     }
   }

@@ -91,7 +91,8 @@ int first_seen(const Lineage& lineage, int window) {
 // outside the window weighs exactly 0, so it makes no difference where `begin` lies.
 float soften(float* scores, const Lineage& lineage, int begin, int window) {
   int end = lineage.position + 1;
-  for (int at = most(begin, lineage.trunk); at < end; ++at) scores[at] = scores[slot_of(lineage, at)];
+  for (int at = most(begin, lineage.trunk); at < end; ++at)
+    scores[at] = scores[slot_of(lineage, at)];
   for (int at = begin; at < first_seen(lineage, window); ++at) scores[at] = -kInfinity;
   store(scores + end, splat(-kInfinity));
   float top = maximum(scores + begin, parts(end - begin, kLanes) * kLanes);

@@ -112,7 +112,7 @@ struct Bf16 {
   static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* group,
                                          int column, const Input* inputs, int index,
                                          Prefetcher& prefetcher) {
-    _Pragma("GCC unroll 1") for (int step = 0; step < kGroup / 2; ++step) {
+    _Pragma("GCC unroll 2") for (int step = 0; step < kGroup / 2; ++step) {
       const uint8_t* pairs = group + word_at(step, column);
       int k = index * kGroup + 2 * step;
       prefetcher.consumed<Vectors * sizeof(Words)>();

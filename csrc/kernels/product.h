@@ -77,16 +77,17 @@ __attribute__((noinline)) void sweep(const uint8_t* block, int groups,
     FORETELL_EACH(r, Rows) {
       FORETELL_EACH(v, kVectors) held[r][v] = load<Floats>(sums + r * kPanel + column + v * kLanes);
     }
-    for (int group = 0; group < groups; ++group) {
+    int group = 0;
+    do {  // never empty, and a loop that might be makes the compiler copy the sums to the stack
       Weights::accumulate(held, block + group * Weights::kBytes, column, inputs, group, prefetcher);
-    }
+    } while (++group < groups);
     FORETELL_EACH(r, Rows) {
       FORETELL_EACH(v, kVectors) store(sums + r * kPanel + column + v * kLanes, held[r][v]);
     }
   }
 }
 
-// Sweeps one block for all rows, asking meanwhile for the `bytes` of memory from `ahead` on.
+// Sweeps one block for all the rows, and meanwhile asks for the memory that follows it.
 template <class Weights>
 FORETELL_INLINE void multiply_block(const uint8_t* block, int groups,
                                     const typename Weights::Input* inputs, int rows, float* sums) {
@@ -133,16 +134,14 @@ void multiply(const Product& product, int panel, float* sums) {
   write_panel(product, panel, sums);
 }
 
-// Several streams at once, each prefetched: more than the product asks of the memory system.
-uint32_t read(const uint8_t* bytes, size_t count) {
-  constexpr int kStreams = 4;
-  size_t span = count / kStreams / 64 * 64;
+uint32_t read(const uint8_t* bytes, size_t count, int streams) {
+  size_t span = count / streams / 128 * 128;
   Words sums = {};
-  for (size_t at = 0; at < span; at += 64) {
-    FORETELL_EACH(stream, kStreams) {
-      const uint8_t* line = bytes + stream * span + at;
-      Prefetcher(line, kPrefetchBytes, 1).consumed<64>();
-      FORETELL_EACH(v, 16 / kLanes) sums ^= load<Words>(line + v * sizeof(Words));
+  for (size_t at = 0; at < span; at += 128) {
+    for (int stream = 0; stream < streams; ++stream) {
+      const uint8_t* lines = bytes + stream * span + at;
+      Prefetcher(lines, kPrefetchBytes, 1).consumed<128>();
+      FORETELL_EACH(v, 32 / kLanes) sums ^= load<Words>(lines + v * sizeof(Words));
     }
   }
   return total(sums);

@@ -27,7 +27,8 @@ int find_above(const float* values, int start, int count, float threshold) {
 }
 
 // The noise -ln(-ln u) is at most -ln(1 - u), which the exponent of 1 - u bounds without a log.
-void bound_noisy(const float* logits, int count, float floor, float temperature, uint64_t key, float* out) {
+void bound_noisy(const float* logits, int count, float floor, float temperature, uint64_t key,
+                 float* out) {
   Words tokens;
   for (int lane = 0; lane < kLanes; ++lane) tokens[lane] = lane;
   for (int i = 0; i < count; i += kLanes, tokens += uint32_t(kLanes)) {

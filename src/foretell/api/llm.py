@@ -26,7 +26,7 @@ class LLM:
 
     @property
     def backend(self) -> str:
-        """ "native" or "torch"."""
+        """The one chosen: "native" or "torch"."""
         return self._runtime.models.target.backend
 
     @property
@@ -51,13 +51,7 @@ class LLM:
         """Run the prompts as a batch. Each result is what `generate` would give."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise checks.refusal("prompts", "a list of prompts", prompts)
-        runtime = self._runtime
-        jobs = [runtime.job(prompt, options) for prompt in prompts]
-        try:
-            runtime.scheduler.submit(jobs)
-            return [runtime.result(job) for job in jobs]
-        finally:
-            runtime.scheduler.cancel(jobs)
+        return self._runtime.generate(prompts, options)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Piece, None, None]:
         """Yield a piece for each round. Bad input is refused here, before the first is read."""

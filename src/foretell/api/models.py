@@ -68,7 +68,6 @@ class Placement:
     backend: str = "auto"
     device: str = "auto"
     weights: str | None = None
-    compile: bool = False
 
 
 def _adapter(location: Location | None) -> Adapter | None:
@@ -96,7 +95,6 @@ class Models:
         self, source: Source, placement: Placement, adapter: Location | None, threads: int | None
     ) -> None:
         self.source = source
-        self._placement = placement
         self._threads = threads
         self._adapter = _adapter(adapter)
         self.target = self._load(source, placement, ALL_LAYERS, self._adapter, is_draft=False)
@@ -108,18 +106,16 @@ class Models:
     def load_draft(self, draft: DraftModel) -> "NativeModel | TorchModel":
         layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
         adapter = _adapter(draft.adapter)
-        placement = Placement(draft.backend, draft.device, draft.weights, self._placement.compile)
+        placement = Placement(draft.backend, draft.device, draft.weights)
         if draft.model != "self":
             source = Source.find(draft.model, draft.tokenizer)
             self.source.tokenizer.check_same(source.tokenizer)
-        elif replace(placement, compile=False) == Placement():
+        elif placement == Placement():
             return self.target.sharing_weights(layers, adapter)
         else:
             source, adapter = self.source, adapter or self._adapter
-        if placement.backend == placement.device == "auto" and self._placement.device != "auto":
-            placement = replace(placement, device=self._placement.device)
-        elif placement.backend == placement.device == "auto" and self._placement.backend == "native":
-            placement = replace(placement, device="cpu")
+        if draft.backend == draft.device == "auto" and isinstance(source.origin, Checkpoint):
+            placement = replace(placement, device=self.target.device)
         return self._load(source, placement, layers, adapter, is_draft=True)
 
     def _load(
@@ -144,10 +140,16 @@ class Models:
             if not _has_torch():
                 advice = 'the torch back end is missing: pip install "foretell[torch]"'
                 raise UnsupportedModelError(f"{error}, and {advice}") from error
-        from foretell.backends.torch.loading import load_torch
+        from foretell.backends.torch import loading
+        from foretell.backends.torch.model import TorchModel
 
-        model = load_torch(source.origin, source.name, placement.device, placement.weights, self._threads)
-        return model.sharing_weights(layers, adapter) if adapter or layers != ALL_LAYERS else model
+        if self._threads:
+            loading.set_threads(self._threads)
+        if isinstance(source.origin, Checkpoint):
+            module = loading.load_module(source.origin, placement.device, placement.weights)
+        else:
+            module = loading.unwrap(source.origin, source.name, placement.device, placement.weights)
+        return TorchModel(module, source.name, layers, adapter)
 
 
 def _check_native(source: Source, placement: Placement) -> None:

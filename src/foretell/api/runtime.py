@@ -1,6 +1,7 @@
 """A loaded target with its drafters and its scheduler: what the API, commands and server drive."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from foretell.api.drafts import Draft, DraftModel, describe
@@ -9,6 +10,7 @@ from foretell.api.options import Options, Reader
 from foretell.api.teams import Teams, log
 from foretell.core.errors import ForetellError
 from foretell.core.prefixes import PrefixCache
+from foretell.core.protocols import Model
 from foretell.core.results import Piece, Result
 from foretell.engine.generation import Generation
 from foretell.engine.round import Loop
@@ -46,8 +48,11 @@ class Runtime:
         self.teams = Teams(models, cache_bytes, shared=sharing.across_requests)
         self.draft = self.teams.resolve(draft)
         self.teams.team(self.draft)
-        log.info("Drafting with %s", describe(self.draft))
-        self.scheduler = Scheduler(Loop(target, PrefixCache(target, cache_bytes)), sharing.max_batch)
+        if draft == "auto":
+            log.info("Drafting with %s", describe(self.draft))
+        self.scheduler = Scheduler(
+            Loop(target, PrefixCache(target, cache_bytes)), sharing.max_batch
+        )
 
     def job(self, prompt: Prompt, options: Options, choice: int = 0) -> Job:
         """Checked and ready to submit."""
@@ -65,10 +70,22 @@ class Runtime:
             if piece.result:
                 return
 
-    def result(self, job: Job) -> Result:
-        return next(piece.result for piece in self.pieces(job) if piece.result)
+    def generate(self, prompts: Iterable[Prompt], options: Options) -> list[Result]:
+        jobs = [self.job(prompt, options) for prompt in prompts]
+        try:
+            self.scheduler.submit(jobs)
+            return [piece.result for job in jobs for piece in self.pieces(job) if piece.result]
+        finally:
+            self.scheduler.cancel(jobs)
 
-    def forget(self) -> None:
-        """Drop every cached prefix and all that drafters remember of earlier text."""
+    def running(self, model: Model) -> "Runtime":
+        """A runtime like this one in which a draft model writes the text itself."""
+        other = copy.copy(self)
+        other.reader = replace(self.reader, vocab_size=model.vocab_size)
+        other.scheduler = Scheduler(Loop(model, PrefixCache(model, 0)), max_batch=1)
+        return other
+
+    def forget(self, *, text: bool) -> None:
+        """Drop every cached prefix and, with `text`, all that drafters learned of earlier text."""
         self.scheduler.between_rounds(self.scheduler.loop.prefixes.clear)
-        self.scheduler.between_rounds(self.teams.forget)
+        self.scheduler.between_rounds(lambda: self.teams.forget(text=text))

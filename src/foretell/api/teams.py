@@ -35,6 +35,7 @@ class Teams:
         self._auto: Parts | None = None
         self._loaded: dict[DraftModel, Model] = {}
         self._teams: dict[Parts, Team] = {}
+        self._prefixes: list[PrefixCache] = []
         self._lock = threading.RLock()
 
     def resolve(self, draft: Draft) -> Parts:
@@ -57,7 +58,9 @@ class Teams:
         with self._lock:
             if parts not in self._teams:
                 cheapest_first = sorted(parts, key=lambda part: isinstance(part, DraftModel))
-                self._teams[parts] = Team([PredictionDrafter(), *map(self._drafter, cheapest_first)])
+                self._teams[parts] = Team(
+                    [PredictionDrafter(), *map(self._drafter, cheapest_first)]
+                )
             return self._teams[parts]
 
     def model(self, draft: DraftModel) -> Model:
@@ -67,8 +70,10 @@ class Teams:
                 self._loaded[weights] = self._models.load_draft(weights)
             return self._loaded[weights]
 
-    def forget(self) -> None:
-        for team in list(self._teams.values()):
+    def forget(self, *, text: bool) -> None:
+        for prefixes in self._prefixes:
+            prefixes.clear()
+        for team in self._teams.values() if text else ():
             team.forget()
 
     def _drafter(self, part: Lookup | DraftModel) -> Drafter:
@@ -78,8 +83,8 @@ class Teams:
             return CopyDrafter(part.ngram, part.length)
         model = self.model(part)
         size = model.weight_bytes / self._models.target.weight_bytes
-        prefixes = PrefixCache(model, self._cache_bytes)
-        return ModelDrafter(model, prefixes, size, part.gamma, part.confidence)
+        self._prefixes.append(PrefixCache(model, self._cache_bytes))
+        return ModelDrafter(model, self._prefixes[-1], size, part.gamma, part.confidence)
 
     def _automatic(self) -> Parts:
         with self._lock:

@@ -61,7 +61,10 @@ class Folder:
         if Path(file).name != file:
             raise ForetellError(f"{self.name} refers to a file outside its folder: {file}")
         if self.commit and not self.holds(file):
-            with explained(f"cannot download {file} of {self.name}"), suppress(errors.RemoteEntryNotFoundError):
+            with (
+                explained(f"cannot download {file} of {self.name}"),
+                suppress(errors.RemoteEntryNotFoundError),
+            ):
                 huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)
         if not self.holds(file):
             raise self._missing(file)

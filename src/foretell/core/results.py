@@ -1,8 +1,8 @@
 """What generation returns."""
 
 import html
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 Verdict = Literal["accepted", "rejected", "unreached"]
@@ -104,3 +104,14 @@ class Piece:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     round: Round | None = None  # with trace=True
+
+
+def stats_as_dict(stats: Stats) -> dict[str, Any]:
+    ratios = ("tokens_per_second", "tokens_per_pass", "acceptance_rate")
+    return asdict(stats) | {name: getattr(stats, name) for name in ratios}
+
+
+def as_dict(result: Result) -> dict[str, Any]:
+    """For JSON. What was not asked for is left out."""
+    fields = asdict(result) | {"stats": stats_as_dict(result.stats)}
+    return {name: value for name, value in fields.items() if value is not None}

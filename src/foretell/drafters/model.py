@@ -105,9 +105,6 @@ class ModelDrafter(Drafter):
         if follower := self._followers.pop(context, None):
             follower.release()
 
-    def forget(self) -> None:
-        self._prefixes.clear()
-
     def _makes_chain(self, context: Context) -> bool:
         fixed = self._gamma or self._confidence is not None
         return bool(fixed or context.ratio_test or not self._model.takes_trees)

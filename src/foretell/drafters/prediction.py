@@ -57,7 +57,9 @@ class PredictionDrafter(Drafter):
                 self._alignments[context] = _Alignment(context.prediction)
             if self._alignments[context].length < proposal.length:
                 end, matched = self._alignments[context].find(context)
-                proposal.vote_for_copy(PREDICTION, context.prediction[end : end + MOST_ROWS], matched)
+                proposal.vote_for_copy(
+                    PREDICTION, context.prediction[end : end + MOST_ROWS], matched
+                )
         return False
 
     def release(self, context: Context) -> None:

@@ -135,6 +135,8 @@ def _lay_out(turn: _Turn, chosen: Collection[Node]) -> Step:
             tokens.append(node.token)
             parents.append(parent)
         node.row = len(tokens) - 1 - root
-        children = sorted((c for c in node.children.values() if c in chosen), key=lambda c: c.chance)
+        children = sorted(
+            (c for c in node.children.values() if c in chosen), key=lambda c: c.chance
+        )
         waiting += [(child, len(tokens) - 1) for child in children]
     return Step(turn.cache, Tree(tuple(tokens), tuple(parents)), len(tokens) - root)

@@ -31,6 +31,7 @@ def new_processor(threads: int | None = None) -> Processor:
 
 class NativeModel:
     backend = "native"
+    device = "cpu"
     takes_trees = True
 
     def __init__(self, weights: Weights, layers: Sequence[int], adapter: Adapter | None) -> None:

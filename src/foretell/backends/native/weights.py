@@ -66,7 +66,9 @@ class Weights:
         stored = {self._tensors.dtypes[name].lower() for name in shapes}
         self.format = format or (stored.pop() if len(stored) == 1 else "f32")
         packed_bits = sum(map(math.prod, shapes.values())) * _BITS[self.format]
-        table_bits = math.prod(linear_shapes[HEAD]) * _BITS[self._tensors.dtypes[EMBEDDINGS].lower()]
+        table_bits = (
+            math.prod(linear_shapes[HEAD]) * _BITS[self._tensors.dtypes[EMBEDDINGS].lower()]
+        )
         check_memory(self.name, int(packed_bits + table_bits) // 8)
 
         self.embeddings = self._tensors.read(EMBEDDINGS)

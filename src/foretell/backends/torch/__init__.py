@@ -1,0 +1,1 @@
+"""Any transformers model, on any torch device."""

@@ -1,0 +1,69 @@
+"""Checkpoints and users' own objects, as transformers models."""
+
+import math
+from typing import Any
+
+import torch
+import transformers
+
+from foretell.backends.machine import check_memory
+from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.core.errors import ForetellError, explained
+
+_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+
+
+def has_cuda() -> bool:
+    return torch.cuda.is_available()
+
+
+def set_threads(threads: int) -> None:
+    torch.set_num_threads(threads)
+
+
+def load_module(checkpoint: Checkpoint, device: str, weights: str | None) -> Any:
+    name, config = checkpoint.name, checkpoint.config
+    if weights and weights not in _DTYPES:
+        raise ForetellError(f"{weights} weights need the native back end, which cannot run {name}")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise ForetellError(f"{name} is a {config.model_type}, not a causal language model")
+    if device == "auto":
+        device = "cuda" if has_cuda() else "mps" if torch.backends.mps.is_available() else "cpu"
+    with explained(f"cannot use the device {device}"):
+        torch.zeros(1, device=device)
+
+    dtype = _DTYPES[weights] if weights else config.dtype or torch.float32
+    count = sum(map(math.prod, checkpoint.tensors.shapes.values()))  # which fetches the files too
+    if device == "cpu":
+        check_memory(name, count * dtype.itemsize)
+    with explained(f"cannot load the {checkpoint.quantization or 'stored'} weights of {name}"):
+        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder.path,
+            dtype=dtype if weights else "auto",
+            device_map=device,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if missing := report["missing_keys"]:
+        raise ForetellError(f"{name} lacks the tensor {min(missing)}")
+    for tensor, stored, wanted in report["mismatched_keys"]:
+        raise ForetellError(
+            f"the tensor {tensor} of {name} has shape {tuple(stored)}, "
+            f"but its config asks for {tuple(wanted)}"
+        )
+    return module
+
+
+def unwrap(model: Any, name: str, device: str, weights: str | None) -> Any:
+    """The transformers model inside a user's object. PEFT's LoRA layers live inside it too."""
+    if weights and _DTYPES.get(weights) != model.dtype:
+        raise ForetellError(f"{name} is already loaded as {model.dtype}; leave `weights` out")
+    if device != "auto" and not str(model.device).startswith(device):
+        raise ForetellError(f"{name} is already loaded on {model.device}; leave `device` out")
+    if not hasattr(model, "get_base_model"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise ForetellError(f"{name} uses prompt tuning, which is not implemented")
+    return model.get_base_model()

@@ -1,0 +1,67 @@
+"""Finds out what a model can do by trying it: configs do not say reliably."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from foretell.backends.torch.logits import TorchLogits
+from foretell.core.errors import ForetellError, explained
+from foretell.core.protocols import Cache, Step
+from foretell.core.tree import Tree
+
+_PREFIX, _TEXT, _DECOYS = (5, 6), (7, 8), (9, 10, 11, 12, 13, 14)
+
+
+class _Runner(Protocol):
+    def new_cache(self) -> Cache: ...
+
+    def forward(self, steps: Sequence[Step]) -> Sequence[TorchLogits]: ...
+
+
+def _started(model: _Runner) -> Cache:
+    cache = model.new_cache()
+    model.forward([Step(cache, Tree.chain(_PREFIX), 0)])
+    cache.keep(range(len(_PREFIX)))
+    return cache
+
+
+def _last_logits(model: _Runner, cache: Cache, tree: Tree) -> torch.Tensor:
+    logits = model.forward([Step(cache, tree, 1)])[0].values[0]
+    cache.truncate(cache.length)
+    return logits - logits.mean()
+
+
+def _close(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
+    return bool((first - second).norm() <= tolerance * first.norm())
+
+
+def check_rollback(model: _Runner, name: str, config: Any) -> int:
+    """Refuse a model with any state besides keys and values. Returns its vocabulary's size."""
+    refusal = ForetellError(
+        f"{name} keeps state other than keys and values, as recurrent and hybrid layers do, "
+        "which cannot be rolled back after a wrong guess"
+    )
+    with explained(f"cannot run {name}"):
+        kinds = {type(layer) for layer in DynamicCache(config=config).layers}
+        if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+            raise refusal
+        cache = _started(model)
+        before, _, after = (
+            _last_logits(model, cache, Tree.chain(tokens)) for tokens in (_TEXT, _DECOYS, _TEXT)
+        )
+    if not before.isfinite().all():
+        raise ForetellError(f"the logits of {name} are not numbers; its weights may be damaged")
+    if not cache.nbytes or not _close(before, after, 0.01):
+        raise refusal
+    return len(before)
+
+
+def runs_trees(model: _Runner, dtype: torch.dtype) -> bool:
+    """Whether a branch that lies behind others in the cache gives what it gives alone."""
+    cache, decoys = _started(model), len(_DECOYS)
+    tree = Tree(_DECOYS + _TEXT, (*range(-1, decoys - 1), -1, decoys))
+    alone, behind = (_last_logits(model, cache, each) for each in (Tree.chain(_TEXT), tree))
+    return _close(alone, behind, max(1e-4, 8 * torch.finfo(dtype).eps))

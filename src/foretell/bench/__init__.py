@@ -1,0 +1,1 @@
+"""Drafters side by side, in one run."""

@@ -1,0 +1,117 @@
+"""Runs every contender on every prompt, taking turns so that drift falls on all alike."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from huggingface_hub.utils.tqdm import tqdm
+
+from foretell.api.drafts import Draft, DraftModel, describe
+from foretell.api.options import Options
+from foretell.api.runtime import Runtime
+from foretell.bench.cases import WARM_UP
+from foretell.bench.figures import Figures, add_up
+from foretell.core.errors import ForetellError
+from foretell.core.results import Result
+from foretell.text.prompts import Row
+from foretell.text.tokenizer import Message, Prompt
+
+PLAIN = "plain"
+OVERALL = "overall"
+_BANDWIDTH_BYTES = 512 << 20  # far more than any processor's cache
+
+
+@dataclass
+class Contender:
+    name: str
+    runtime: Runtime
+    draft: Draft
+    is_target: bool = True
+    results: list[Result] = field(default_factory=list)
+
+    def run(self, prompt: Prompt, options: Options) -> Result:
+        self.runtime.forget(text=False)
+        return self.runtime.generate([prompt], {**options, "draft": self.draft})[0]
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    backend: str
+    rows: Sequence[Row]
+    contenders: Sequence[Contender]  # plain first
+    weight_bytes: int
+    bandwidth: float | None  # bytes a second, on the native back end
+
+    def figures(self, contender: Contender, rows: Sequence[int]) -> Figures:
+        own, plain = contender.results, self.contenders[0].results
+        return add_up([own[row] for row in rows], [plain[row] for row in rows])
+
+    def by_task(self, contender: Contender) -> dict[str, Figures]:
+        tasks: dict[str, list[int]] = {}
+        for index, row in enumerate(self.rows):
+            tasks.setdefault(row.task or "other", []).append(index)
+        if len(tasks) == 1:
+            tasks.clear()
+        tasks[OVERALL] = list(range(len(self.rows)))
+        return {task: self.figures(contender, rows) for task, rows in tasks.items()}
+
+
+def compare(
+    runtime: Runtime,
+    drafts: Mapping[str, Draft],
+    rows: Sequence[Row],
+    to_prompt: Callable[[str | list[Message]], Prompt],
+    options: Options,
+) -> Report:
+    """Drafters may remember earlier prompts, as they do in use, but never the one being timed."""
+    runtime.reader.read(to_prompt(WARM_UP), options)  # so that a bad setting is not a bad row
+    for row in rows:
+        try:
+            runtime.reader.read(to_prompt(row.content), options)
+        except ForetellError as error:
+            raise ForetellError(f"line {row.line}: {error}") from error
+
+    models, bandwidths = runtime.models, []
+    with ExitStack() as stack:
+        contenders = _contenders(runtime, drafts, stack)
+        for contender in contenders:
+            contender.run(to_prompt(WARM_UP), {**options, "max_tokens": 32})
+        seen: list[object] = [WARM_UP]
+        for row in tqdm(rows, "Benchmark", leave=False, disable=None):
+            if row.content in seen:
+                runtime.forget(text=True)
+            seen.append(row.content)
+            for contender in contenders:
+                contender.results.append(contender.run(to_prompt(row.content), options))
+            if models.target.backend == "native":
+                bandwidths.append(models.processor.bandwidth(_BANDWIDTH_BYTES, 6))
+    return Report(
+        models.source.name,
+        models.target.backend,
+        rows,
+        contenders,
+        models.target.weight_bytes,
+        statistics.median(bandwidths) if bandwidths else None,
+    )
+
+
+def _contenders(runtime: Runtime, drafts: Mapping[str, Draft], stack: ExitStack) -> list[Contender]:
+    teams = {runtime.teams.resolve(None): PLAIN}
+    for name, draft in drafts.items():
+        parts = runtime.teams.resolve(draft)
+        teams.setdefault(parts, describe(parts) if name == "auto" else name)
+    contenders = [Contender(name, runtime, parts) for parts, name in teams.items()]
+    models = {
+        runtime.teams.model(part): part.name
+        for parts in teams
+        for part in parts
+        if isinstance(part, DraftModel)
+    }
+    for model, name in models.items():
+        if model.context >= runtime.reader.context:
+            alone = runtime.running(model)
+            stack.callback(alone.scheduler.close)
+            contenders.append(Contender(f"{name} alone", alone, None, is_target=False))
+    return contenders

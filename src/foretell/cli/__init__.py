@@ -1,0 +1,45 @@
+"""The commands. Text goes to standard output and everything else to standard error."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from foretell import __version__
+from foretell.cli.bench import bench
+from foretell.cli.chat import chat
+from foretell.cli.flags import expanded
+from foretell.cli.run import run
+from foretell.cli.terminal import NoteHandler, note
+from foretell.core.errors import ForetellError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (run, chat, bench):
+    app.command()(expanded(command))
+
+
+@app.callback(invoke_without_command=True)
+def foretell(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Run Hugging Face models several times faster, with the same text."""
+    if version or context.invoked_subcommand is None:
+        print(__version__ if version else context.get_help())
+        raise typer.Exit
+
+
+def main() -> None:
+    log = logging.getLogger("foretell")
+    log.setLevel(logging.INFO)
+    log.handlers = [NoteHandler()]
+    try:
+        status = app(prog_name="foretell", standalone_mode=False)
+    except ForetellError as error:
+        note(f"foretell: {error}")
+        status = 1
+    except typer.TyperException as error:
+        note(f"foretell: {error.format_message()}")
+        status = 2
+    sys.exit(status)

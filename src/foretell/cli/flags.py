@@ -1,0 +1,152 @@
+"""The flags that several commands share. They mirror the Python names."""
+
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+from typer import Option
+
+from foretell.api.drafts import Draft, DraftModel, Lookup
+from foretell.api.llm import DEFAULT_MODEL, load_models
+from foretell.api.options import Options
+from foretell.api.runtime import Runtime, Sharing
+from foretell.api.siblings import sibling_of
+from foretell.cli.terminal import note
+from foretell.core.errors import ForetellError, explained
+from foretell.text.prompts import as_prompt, read_text
+from foretell.text.tokenizer import Message, Prompt
+
+DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
+DraftFlag = Annotated[str, Option(help=DRAFT_HELP)]
+JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def expanded(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each field of a command's dataclass parameters as a flag of its own."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if is_dataclass(p.annotation)
+    }
+
+    @functools.wraps(command)
+    def gathered(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    flat = [p for p in parameters if p.name not in groups]
+    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+    gathered.__annotations__ = {p.name: p.annotation for p in flat}
+    cast(Any, gathered).__signature__ = inspect.Signature(flat)
+    return gathered
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[str, Option("--model", "-m", help="A hub id or a folder.")] = DEFAULT_MODEL
+    adapter: Annotated[str | None, Option(help="A PEFT LoRA for the target.")] = None
+    weights: Annotated[str | None, Option(help="f32, bf16, f16, int8 or int4.")] = None
+    backend: Annotated[str, Option(help="auto, native or torch.")] = "auto"
+    device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto"
+    threads: Annotated[int | None, Option(help="One for each core by default.")] = None
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    max_context: Annotated[int | None, Option(min=2, help="Tokens of prompt and answer.")] = None
+
+    def load(self, draft: Draft, sharing: Sharing | None = None) -> Runtime:
+        settings = asdict(self)
+        max_context = settings.pop("max_context")
+        return Runtime(load_models(**settings), draft, max_context, sharing or Sharing())
+
+
+@dataclass(frozen=True)
+class DraftFlags:
+    draft_adapter: Annotated[str | None, Option(help="A PEFT LoRA for the draft.")] = None
+    draft_weights: Annotated[str | None, Option(help="As --weights; int8 if native.")] = None
+    draft_exit_layer: Annotated[int | None, Option(help="Run the draft's first N layers.")] = None
+    draft_skip_layers: Annotated[str | None, Option(help="Such as 3,5,7; from 0.")] = None
+    draft_backend: Annotated[str | None, Option(help="As --backend.")] = None
+    draft_device: Annotated[str | None, Option(help="As --device.")] = None
+    gamma: Annotated[int | None, Option(help="Draft a chain of this length.")] = None
+    confidence: Annotated[float | None, Option(help="End a chain below this probability.")] = None
+    lookup_ngram: Annotated[int | None, Option(help="Tokens that lookup must match.")] = None
+    lookup_length: Annotated[int | None, Option(help="Tokens that lookup copies.")] = None
+
+    def parse(self, texts: list[str], target: str) -> list[Draft]:
+        """A draft for each value of --draft. A flag that none of them would use is refused."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        lookup = {k.removeprefix("lookup_"): v for k, v in given.items() if "lookup_" in k}
+        model = {k.removeprefix("draft_"): v for k, v in given.items() if "lookup_" not in k}
+        if "skip_layers" in model:
+            with explained("--draft-skip-layers takes numbers such as 3,5,7"):
+                model["skip_layers"] = [int(layer) for layer in model["skip_layers"].split(",")]
+
+        def parts(name: str) -> list[Any]:
+            if name == "auto" and given:  # then it is only the drafters that the flags are for
+                sibling = sibling_of(target) if model else None
+                return (parts(sibling) if sibling else []) + (parts("lookup") if lookup else [])
+            if name == "lookup":
+                return [Lookup(**lookup)]
+            return [name if name in ("auto", "none") else DraftModel(name, **model)]
+
+        names = [[text] if os.path.isdir(text) else text.split("+") for text in texts]
+        drafts = [[part for name in each for part in parts(name)] for each in names]
+        for settings, kind, what in ((model, DraftModel, "a model"), (lookup, Lookup, "lookup")):
+            if settings and not any(isinstance(part, kind) for each in drafts for part in each):
+                raise ForetellError(f"{next(iter(settings))} needs --draft to name {what}")
+        return ["auto" if draft == ["auto"] else draft for draft in drafts]
+
+
+@dataclass(frozen=True)
+class PromptFlags:
+    system: Annotated[str | None, Option(help="A system prompt.")] = None
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False
+
+    def for_model(self, runtime: Runtime) -> Callable[[str | list[Message]], Prompt]:
+        raw = self.raw or not runtime.reader.tokenizer.has_chat_template
+        if raw and self.system is not None:
+            raise ForetellError("--system needs a chat template, and this prompt is run raw")
+        if raw and not self.raw:
+            note(f"{runtime.models.source.name} has no chat template, so prompts are run raw")
+        return functools.partial(as_prompt, raw=raw, system=self.system)
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    max_tokens: Annotated[int | None, Option(help="The most new tokens.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
+    top_k: Annotated[int | None, Option(help="0 keeps every token.")] = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: Annotated[list[str] | None, Option(help="Stop before this text; repeatable.")] = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Annotated[str | None, Option(help='JSON, such as {"42": -5}.')] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False
+    chat_template_kwargs: Annotated[str | None, Option(help="JSON for the template.")] = None
+    prediction: Annotated[Path | None, Option(help="A file that the answer will resemble.")] = None
+    verify: Annotated[str, Option(help="match or rejection.")] = "match"
+
+    def options(self) -> Options:
+        options = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.logit_bias:
+            with explained("--logit-bias takes a JSON object from token ids to numbers"):
+                options["logit_bias"] = {int(k): v for k, v in json.loads(self.logit_bias).items()}
+        if self.chat_template_kwargs:
+            with explained("--chat-template-kwargs takes a JSON object"):
+                options["chat_template_kwargs"] = json.loads(self.chat_template_kwargs)
+        if self.prediction:
+            options["prediction"] = read_text(self.prediction)
+        return cast(Options, options)
+
+
+@dataclass(frozen=True)
+class DisplayFlags:
+    trace: Annotated[bool, Option("--trace", help="List each round's guesses.")] = False
+    color: Annotated[bool, Option("--color", help="Tint the text by its source.")] = False

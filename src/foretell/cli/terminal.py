@@ -1,0 +1,92 @@
+"""Writing to a terminal. Text from models and users is never taken as markup or control codes."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.color import ColorSystem
+from rich.console import Console
+from rich.style import Style
+from rich.table import Table
+from rich.text import Text
+
+from foretell.core.results import TARGET, TINTS, Piece, Result, Round, Stats
+
+_CONTROLS = {
+    code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"
+}
+
+
+def visible(text: str) -> str:
+    return text.translate(_CONTROLS)
+
+
+def note(text: str) -> None:
+    print(visible(text), file=sys.stderr, flush=True)
+
+
+class NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(self.format(record))
+
+
+def figure(value: float | None, form: str, unit: str = "") -> str:
+    return "-" if value is None else format(value, form) + unit
+
+
+def summary(stats: Stats) -> str:
+    return (
+        f"{stats.new_tokens} tokens, {figure(stats.tokens_per_second, '.1f')} tokens/s, "
+        f"{figure(stats.tokens_per_pass, '.2f')} tokens/pass, "
+        f"acceptance {figure(stats.acceptance_rate, '.0%')}"
+    )
+
+
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*headers, title=Text(visible(title)), title_justify="left", box=None)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(Text(visible(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table, "")
+
+
+def show_answer(pieces: Iterable[Piece], *, color: bool, trace: bool) -> Result:
+    """Stream the text, then the summary. A pipe gets the text exactly."""
+
+    def write(text: str, source: str = TARGET) -> None:
+        text = visible(text) if sys.stdout.isatty() or color else text
+        tint = Style(color=TINTS.get(source))
+        print(tint.render(text, color_system=ColorSystem.EIGHT_BIT), end="", flush=True)
+
+    try:
+        for number, piece in enumerate(pieces):
+            if color and piece.round:
+                for emitted in piece.round.emitted:
+                    write(emitted.text, emitted.source)
+            else:
+                write(piece.text)
+            if trace and piece.round and number:
+                note(_round_lines(number, piece.round))
+    finally:
+        print(flush=True)
+    assert piece.result
+    note(summary(piece.result.stats))
+    return piece.result
+
+
+def _round_lines(number: int, traced: Round) -> str:
+    lines = [f"\nround {number}"]
+    depths = {-1: 0}
+    for index, guess in enumerate(traced.guesses):
+        depths[index] = depths[guess.parent] + 1
+        lines.append(
+            f"  {depths[index]:>2} {guess.text!r:<18} {guess.source:<10} "
+            f"draft {figure(guess.draft_probability, '.3f'):<5}  "
+            f"target {guess.target_probability:.3f}  {guess.verdict}"
+        )
+    if (last := traced.emitted[-1]).source == TARGET:
+        accepted = [i for i, guess in enumerate(traced.guesses) if guess.verdict == "accepted"]
+        replaces = any(guess.parent == [-1, *accepted][-1] for guess in traced.guesses)
+        lines.append(f"     {last.text!r:<18} {'replacement' if replaces else 'from the target'}")
+    return "\n".join(lines)

@@ -1,0 +1,140 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from foretell.api.drafts import DraftModel, Lookup
+from foretell.cli.flags import DraftFlags
+
+import tiny
+
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def test_the_answer_goes_to_standard_output_and_the_figures_to_standard_error(command, llm, target):
+    ran = command("run", "hi", "-m", target, "--max-tokens", 20)
+    assert (ran.status, ran.out) == (0, llm.generate(CHAT, max_tokens=20).text + "\n")
+    assert "Drafting with lookup" in ran.err
+    assert all(
+        word in ran.err.splitlines()[-1] for word in ("tokens/s", "tokens/pass", "acceptance")
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "stdin", "prompt"),
+    [
+        (["--raw", "hi"], b"", "hi"),
+        ([], b"hi\n", CHAT),
+        (["--raw"], b"\xef\xbb\xbfa\r\nb\r\n", "a\nb"),
+        (["hi", "--system", "s"], b"", [{"role": "system", "content": "s"}, *CHAT]),
+    ],
+)
+def test_ways_to_give_a_prompt(command, llm, target, flags, stdin, prompt):
+    sampling = ["--max-tokens", 9, "--temperature", 1, "--seed", 4, "--logprobs", "--json"]
+    printed = json.loads(command("run", "-m", target, *flags, *sampling, stdin=stdin).out)
+    expected = llm.generate(prompt, max_tokens=9, temperature=1, seed=4, logprobs=True)
+    assert (printed["text"], printed["logprobs"]) == (expected.text, expected.logprobs)
+    assert printed["stats"]["tokens_per_pass"] >= 1
+
+
+def test_a_model_with_no_template_runs_raw_and_says_so(command, llm, reference, tmp_path):
+    tiny.save(reference, tmp_path, words=tiny.tokenizer(template=None))
+    ran = command("run", "hi", "-m", tmp_path, "--max-tokens", 5)
+    assert ran.out == llm.generate("hi", max_tokens=5).text + "\n"
+    assert "no chat template" in ran.err
+
+
+def test_trace_and_color(command, target, draft):
+    flags = ["--draft", draft, "--gamma", 3, "--max-tokens", 40, "--trace", "--color"]
+    ran = command("run", "hi", "-m", target, *flags)
+    assert all(word in ran.err for word in ("round 1", "accepted", "rejected", "replacement"))
+    assert "\x1b[38;5;" in ran.out
+
+
+def test_a_models_control_codes_never_reach_a_terminal(command, llm, target, monkeypatch):
+    (escape,) = llm.tokenizer.encode("\x1b", add_special_tokens=False)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    flags = ["--logit-bias", json.dumps({escape: 100}), "--max-tokens", 3, "--trace"]
+    ran = command("run", "hi", "-m", target, *flags)
+    assert ran.out == r"\x1b" * 3 + "\n"
+    assert "\x1b" not in ran.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "prompt is empty"),
+        (["hi", "--top-p", 2], "top_p"),
+        (["hi", "--top-k", "many"], "--top-k"),
+        (["hi", "--nonsense"], "--nonsense"),
+        (["x" * 600], "512 tokens"),
+        (["hi", "--gamma", 3], "gamma needs --draft"),
+        (["hi", "--draft", "self", "--draft-skip-layers", "a"], "--draft-skip-layers"),
+        (["hi", "--prediction", "absent.txt"], "absent.txt"),
+        (["hi", "--model", "/no/such/folder"], "neither a folder nor a hub model"),
+    ],
+)
+def test_bad_input_gets_one_line(command, target, flags, message):
+    ran = command("run", "-m", target, "--draft", "none", *flags)
+    assert ran.status != 0
+    assert (ran.out, ran.err.count("\n")) == ("", 1)
+    assert message in ran.err
+
+
+def test_draft_flags_become_drafters():
+    flags = DraftFlags(gamma=4, draft_skip_layers="1, 2", lookup_ngram=2)
+    small = DraftModel("small", gamma=4, skip_layers=[1, 2])
+    assert flags.parse(["small+lookup", "none"], "big") == [[small, Lookup(2)], ["none"]]
+    automatic = DraftFlags(gamma=4).parse(["auto"], "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    assert automatic == [[DraftModel(tiny.SMOL, gamma=4)]]
+
+
+def test_chat_reuses_its_cache_and_survives_a_bad_turn(command, llm, target, monkeypatch):
+    from foretell.cli import chat as chat_command
+
+    module, results = sys.modules[chat_command.__module__], []
+    show = module.show_answer
+    monkeypatch.setattr(
+        module, "show_answer", lambda *a, **k: results.append(show(*a, **k)) or results[-1]
+    )
+    turns = b"hi\n" + b"x" * 600 + b"\nmore\n/clear\nhi\n/exit\nnever\n"
+    ran = command("chat", "-m", target, "--max-tokens", 6, stdin=turns)
+    first, second, third = results
+    history = [
+        *CHAT,
+        {"role": "assistant", "content": first.text},
+        {"role": "user", "content": "more"},
+    ]
+    assert second.tokens == llm.generate(history, max_tokens=6).tokens
+    assert second.stats.cached_tokens >= first.stats.prompt_tokens
+    assert third.tokens == first.tokens
+    assert (ran.status, ran.err.count("maximum context length")) == (0, 1)
+
+
+def without_torch(*arguments, **environment):
+    program = "import sys; sys.modules['torch'] = None; from foretell.cli import main; main()"
+    return subprocess.run(
+        [sys.executable, "-c", program, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+    )
+
+
+def test_the_native_back_end_needs_no_torch(target):
+    ran = without_torch("run", "hi", "-m", target, "--max-tokens", 5, "--draft", "none")
+    assert (ran.returncode, ran.stderr.count("\n")) == (0, 1)
+
+
+def test_a_model_that_needs_torch_names_the_extra(tmp_path):
+    ran = without_torch("run", "hi", "-m", tiny.save(tiny.model("gpt2"), tmp_path))
+    assert (ran.returncode, ran.stderr.count("\n")) == (1, 1)
+    assert "foretell[torch]" in ran.stderr
+
+
+def test_no_network_and_no_cached_copy(tmp_path):
+    ran = without_torch("run", "hi", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert (ran.returncode, ran.stderr.count("\n")) == (1, 1)
+    assert "no cached copy" in ran.stderr

@@ -1,0 +1,30 @@
+from foretell.core.prefixes import PrefixCache
+
+from fakes import FakeCache, FakeModel
+
+
+def holding(limit, *texts):
+    prefixes = PrefixCache(FakeModel(), limit)
+    for tokens in texts:
+        prefixes.release(tokens, FakeCache(tokens))
+    return prefixes
+
+
+def test_the_longest_shared_prefix_is_found_and_stays_for_others():
+    prefixes = holding(100, [1, 2, 3, 4], [1, 2, 9], [5])
+    assert prefixes.acquire([1, 2, 3, 7]).tokens == [1, 2, 3]
+    assert prefixes.acquire([1, 2, 3, 4, 5]).tokens == [1, 2, 3, 4]
+    assert prefixes.acquire([8]).tokens == prefixes.acquire([]).tokens == []
+
+
+def test_the_oldest_go_when_the_limit_is_passed():
+    prefixes = holding(5, [1, 1, 1], [2, 2], [3, 3], [4] * 6)
+    assert [prefixes.acquire([token]).length for token in (1, 2, 3, 4)] == [0, 1, 1, 0]
+
+
+def test_a_longer_turn_replaces_the_one_that_it_continues():
+    assert holding(100, [1, 2], [1, 2, 3]).nbytes == 3
+
+
+def test_with_no_limit_only_the_latest_is_kept():
+    assert holding(None, [1, 1], [2] * 500).nbytes == 500

@@ -1,0 +1,88 @@
+"""The budget's decisions, on a simulated clock that only the fake models advance."""
+
+import time
+
+import numpy as np
+import pytest
+
+from foretell.core.costs import CostModel
+
+from fakes import FakeModel, drafting, generate, nearly_scrambled, scrambled
+
+
+@pytest.fixture
+def costing(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def model(logits, seconds, free_rows):
+        def advance(rows):
+            now[0] += seconds * max(1, rows / free_rows)
+
+        return FakeModel(logits, on_pass=advance, context=5000)
+
+    return model
+
+
+def seconds_of(result):
+    return result.stats.prefill_seconds + result.stats.decode_seconds
+
+
+def roughly_scrambled(history):
+    return scrambled(history) + 0.6 * scrambled(history, salt=1)
+
+
+def test_trees_fill_the_rows_that_are_free(costing):
+    rows = {}
+    for free in (4, 24):
+        draft = drafting(costing(roughly_scrambled, 0.002, 16))
+        stats = generate(costing(scrambled, 0.1, free), draft, max_tokens=400).stats
+        rows[free] = 1 + stats.drafted / stats.target_passes
+        assert stats.tokens_per_second > 20
+    assert 3 < rows[4] < 7
+    assert 15 < rows[24] < 30
+
+
+def test_a_costlier_draft_takes_fewer_steps(costing):
+    steps = {}
+    for seconds in (0.002, 0.03):
+        draft = costing(nearly_scrambled, seconds, 16)
+        target = costing(scrambled, 0.1, 16)
+        stats = generate(target, drafting(draft, size=seconds / 0.1), max_tokens=300).stats
+        steps[seconds] = len(draft.passes) / stats.target_passes
+        assert stats.tokens_per_second > 13
+    assert steps[0.002] > 1.3 * steps[0.03]
+
+
+@pytest.mark.parametrize("prompt_length", [5, 1500])
+@pytest.mark.parametrize("free_rows", [1, 12])
+@pytest.mark.parametrize(("size", "salt"), [(0.05, 7), (0.3, 7), (2.5, 0)])
+def test_a_useless_draft_costs_under_five_percent(costing, size, salt, free_rows, prompt_length):
+    settings = {"prompt": [1] * prompt_length, "max_tokens": 64}
+    plain = generate(costing(scrambled, 0.1, free_rows), **settings)
+    draft = costing(lambda history: scrambled(history, salt), 0.1 * size, free_rows)
+    result = generate(costing(scrambled, 0.1, free_rows), drafting(draft, size=size), **settings)
+    assert seconds_of(result) < 1.05 * seconds_of(plain)
+
+
+def test_a_throttled_draft_is_tried_again_and_recovers(costing):
+    def late(history):
+        return scrambled(history[-3:], salt=len(history) % 5 + 1 if len(history) < 150 else 0)
+
+    target = costing(lambda history: scrambled(history[-3:]), 0.1, 12)
+    result = generate(target, drafting(costing(late, 0.005, 12)), max_tokens=700, trace=True)
+    assert np.mean([len(traced.emitted) for traced in result.trace[-10:]]) > 3
+
+
+def test_costs_are_learned_through_noise_drift_and_stalls():
+    def truth(rows, context):
+        return 0.08 * max(1, rows / 14) + 1e-5 * context
+
+    random, costs = np.random.default_rng(0), CostModel()
+    costs.record(24, [0], 30.0)  # a first pass can include any amount of warming up
+    for index in range(500):
+        rows, context = int(random.integers(1, 40)), int(random.integers(0, 3000))
+        speed = (1.3 if index < 300 else 1) * (5 if index % 50 == 25 else 1)
+        costs.record(rows, [context], truth(rows, context) * speed * random.normal(1, 0.05))
+    for rows, context in [(1, 100), (12, 100), (30, 100), (8, 2500)]:
+        assert costs.seconds(rows, [context]) == pytest.approx(truth(rows, context), rel=0.12)

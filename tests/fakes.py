@@ -1,0 +1,146 @@
+"""A model that is a plain function of its history, and drafters that follow a script."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from foretell.backends.native.logits import NativeLogits
+from foretell.backends.native.model import new_processor
+from foretell.core.prefixes import PrefixCache
+from foretell.drafters.drafter import Drafter, Prices
+from foretell.drafters.model import ModelDrafter
+from foretell.drafters.proposal import Vote
+from foretell.drafters.team import Team
+from foretell.engine.generation import Generation
+from foretell.engine.request import Request
+from foretell.engine.round import Loop
+
+PROCESSOR = new_processor(1)
+SIZE = 26
+PRICES = Prices(rate=30, floor=0.02, pass_seconds=0.1, row_seconds=0.003)
+
+
+def scrambled(history, salt=0, size=SIZE):
+    """Logits that depend on every token of the history."""
+    seed = [hash(tuple(history)) % 2**32, salt]
+    return 3 * np.random.default_rng(seed).standard_normal(size)
+
+
+def nearly_scrambled(history):
+    return scrambled(history) + 0.3 * scrambled(history, salt=1)
+
+
+def reciting(text):
+    """Logits that continue `text` by position."""
+    return lambda history: 10 * np.eye(SIZE)[text[len(history) % len(text)]]
+
+
+@dataclass
+class FakeCache:
+    tokens: list = field(default_factory=list)
+    paths: list = field(default_factory=list)  # for each pending node, its tokens from a root
+
+    @property
+    def length(self):
+        return len(self.tokens)
+
+    nbytes = length
+
+    def keep(self, path):
+        kept = [self.paths[node][-1] for node in path]
+        assert [self.paths[node] for node in path] == [kept[: i + 1] for i in range(len(kept))]
+        self.tokens, self.paths = self.tokens + kept, []
+
+    def truncate(self, length):
+        assert length <= self.length
+        self.tokens, self.paths = self.tokens[:length], []
+
+    def fork(self, length):
+        return FakeCache(self.tokens[:length])
+
+
+@dataclass
+class FakeModel:
+    logits_after: object = scrambled
+    vocab_size: int = SIZE
+    context: int = 1000
+    takes_trees: bool = True
+    weight_bytes: int = 1
+    passes: list = field(default_factory=list)  # the rows of each
+    caches: list = field(default_factory=list)
+    on_pass: object = lambda rows: None
+
+    def new_cache(self):
+        self.caches.append(FakeCache())
+        return self.caches[-1]
+
+    def forward(self, steps):
+        self.passes.append(sum(len(step.tree) for step in steps))
+        self.on_pass(self.passes[-1])
+        return [self._run(*step) for step in steps]
+
+    def _run(self, cache, tree, scored):
+        for token, parent in zip(tree.tokens, tree.parents, strict=True):
+            assert 0 <= token < self.vocab_size
+            assert self.takes_trees or parent == len(cache.paths) - 1
+            cache.paths.append([*(cache.paths[parent] if parent >= 0 else []), token])
+            assert cache.length + len(cache.paths[-1]) <= self.context
+        paths = cache.paths[len(cache.paths) - scored :]
+        rows = [self.logits_after(cache.tokens + path) for path in paths]
+        return NativeLogits(PROCESSOR, np.array(rows, np.float32))
+
+
+class Letters:
+    """A tokenizer in which 0 is "a"."""
+
+    def decode(self, tokens, special=False):
+        return "".join(chr(ord("a") + token) for token in tokens)
+
+
+class Scripted(Drafter):
+    """Each round takes the next pattern: "rrw" is two right tokens and then a wrong one."""
+
+    def __init__(self, truth, *patterns):
+        self._truth = truth  # the prompt and the right output
+        self._patterns = itertools.cycle(patterns)
+
+    def extend(self, proposals, prices):
+        for proposal in proposals:
+            node, future = proposal.root, [*self._truth[proposal.length :], *[0] * 99]
+            for letter, right in zip(next(self._patterns), future, strict=False):
+                token = right if letter == "r" else (right + 1) % SIZE
+                proposal.vote(node, "script", [Vote(token, 1.0, None)])
+                if not (node := node.children.get(token)):
+                    break
+                node.required = True
+        return False
+
+
+def drafting(model, size=0.01, **settings):
+    return ModelDrafter(model, PrefixCache(model, 0), size, **settings)
+
+
+def new_loop(target):
+    return Loop(target, PrefixCache(target, 0))
+
+
+def new_generation(team, prompt=(1, 2, 3), max_tokens=30, vocab_size=SIZE, **settings):
+    request = Request(prompt=tuple(prompt), max_tokens=max_tokens, **settings)
+    return Generation(request, team, Letters(), vocab_size)
+
+
+def finish(loop, generation):
+    while not generation.finish_reason:
+        loop.run_round([generation])
+    loop.release(generation)
+    return generation.take_piece().result
+
+
+def generate(target, *drafters, **settings):
+    generation = new_generation(Team(drafters), vocab_size=target.vocab_size, **settings)
+    return finish(new_loop(target), generation)
+
+
+def outcome(result):
+    return result.tokens, result.text, result.finish_reason, result.logprobs, result.top_logprobs

@@ -1,0 +1,55 @@
+import pytest
+import tokenizers
+
+from foretell.text.stream import TextStream
+from foretell.text.tokenizer import Tokenizer
+
+import tiny
+
+BYTES = Tokenizer("bytes", tiny.tokenizer())
+
+
+def pieces(text, stops=(), cut=None):
+    stream, out = TextStream(BYTES.decode, stops), []
+    for token in BYTES.encode(text, special=False)[:cut]:
+        out.append(stream.push(token))
+        if stream.stopped:
+            break
+    return [*out, stream.flush()]
+
+
+def test_characters_split_over_tokens_arrive_whole():
+    assert [piece for piece in pieces("naïve 🦜 日本語") if piece] == list("naïve 🦜 日本語")
+
+
+def test_half_a_character_at_the_end_is_dropped():
+    assert "".join(pieces("ok 🦜", cut=-1)) == "ok "
+
+
+@pytest.mark.parametrize(
+    ("text", "stops", "expected"),
+    [
+        ("one END two", ["END"], "one "),
+        ("one EN", ["END"], "one EN"),
+        ("aaab", ["aab"], "a"),
+        ("xabc", ["bc", "abc"], "x"),
+        ("a🦜b", ["🦜"], "a"),
+    ],
+)
+def test_no_part_of_a_stop_string_is_ever_shown(text, stops, expected):
+    assert "".join(pieces(text, stops)) == expected
+
+
+def test_text_is_held_no_longer_than_it_must_be():
+    assert pieces("xENy", ["END"]) == ["x", "", "", "ENy", ""]
+
+
+def test_a_sentencepiece_space_is_kept_between_words_and_after_a_raw_prompt():
+    decoder, words = tokenizers.decoders.Metaspace(), ["▁one", "▁two", "s", "▁"]
+
+    def text(tokens, continues=()):
+        stream = TextStream(lambda ids: decoder.decode([words[i] for i in ids]), (), continues)
+        return "".join(map(stream.push, tokens))
+
+    assert text([0, 1, 2, 3, 0]) == "one twos  one"
+    assert text([1], continues=[0]) == " two"

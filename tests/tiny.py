@@ -1,0 +1,112 @@
+"""Tiny random models, built and saved by transformers."""
+
+import copy
+import json
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from foretell.core.protocols import Step
+from foretell.core.tree import Tree
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+START, END, VOCAB = 256, 257, 272
+TEXT = "one two three, one two four, one two three, one two"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[{{ speaker | default('assistant') }}]{% endif %}"
+)
+# No size is a multiple of a vector or a panel, so every kernel meets a ragged edge.
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 300,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": START,
+    "eos_token_id": END,
+    "pad_token_id": None,
+}
+
+
+def tokenizer(*, reverse=False, template=TEMPLATE):
+    """One token for each byte. It adds a start token, and so does its chat template."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(["<s>", "</s>"])
+    inner.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", START)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def model(family="llama", seed=0, **settings):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SIZES | settings))
+    built = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for weights in built.parameters():
+            if weights.ndim == 1:  # norms start at 1 and biases at 0, which would hide a slip
+                weights += 0.2 * torch.randn_like(weights)
+    return built
+
+
+def blurred(original, amount=0.08):
+    """A draft that is right often, but not always."""
+    torch.manual_seed(1)
+    draft = copy.deepcopy(original)
+    with torch.no_grad():
+        for weights in draft.parameters():
+            weights += amount * weights.std() * torch.randn_like(weights)
+    return draft
+
+
+def save(built, folder, dtype=torch.float32, words=None, **options):
+    copy.deepcopy(built).to(dtype).save_pretrained(folder, **options)
+    (words or tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def reference_logits(built, tokens):
+    with torch.no_grad():
+        return built(torch.tensor([tokens])).logits[0].float().numpy()
+
+
+def reference_tokens(built, tokens, count, **options):
+    """What transformers generates greedily."""
+    ids = torch.tensor([tokens])
+    out = built.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=count,
+        do_sample=False,
+        pad_token_id=0,
+        **options,
+    )
+    return out[0, len(tokens) :].tolist()
+
+
+def chain_logits(runner, tokens):
+    step = Step(runner.new_cache(), Tree.chain(tokens), len(tokens))
+    return np.asarray(runner.forward([step])[0].values)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def assert_speculated(result):
+    assert 0 < result.stats.accepted < result.stats.drafted
