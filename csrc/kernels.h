@@ -9,7 +9,7 @@
 
 namespace foretell {
 
-enum class Format { f32, f16, bf16, int8, int4 };
+enum class Format { f32, f16, bf16, int8, int4, compact };  // compact: bf16 in about 12 bits
 
 // A matrix is stored as panels, each a run of groups, contiguous in reading order.
 constexpr int kPanel = 32;   // outputs in a panel
@@ -22,7 +22,7 @@ constexpr size_t kEncodedBlockBytes = kBlock * sizeof(float);  // the most that 
 // Rows of inputs times a matrix.
 struct Product {
   Format format;
-  const uint8_t* weights;
+  const uint8_t* const* panels;
   const uint8_t* encoded;  // [block][row], from Kernels::encode
   int rows, inputs, outputs;
   const float* bias;  // [outputs], or null
@@ -64,6 +64,9 @@ struct Kernels {
   size_t (*group_bytes)(Format);
   // Packs up to kPanel rows of floating-point weights; a null row is zero.
   void (*pack)(Format source, const uint8_t* const* rows, int inputs, Format, uint8_t* panel);
+  // Rewrites a bf16 panel as compact and returns its size; with a null `out`, only measures it.
+  // Null on an instruction set that has no use for that format.
+  size_t (*compact)(const uint8_t* panel, int inputs, uint8_t* out);
   // Writes row `row` of `rows` in the form that weights of this format are multiplied by.
   void (*encode)(Format, const float* values, int inputs, int row, int rows, uint8_t* encoded);
   // Computes one panel of the product. `scratch` holds rows * kPanel floats.

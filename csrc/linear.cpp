@@ -1,29 +1,45 @@
 #include "linear.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "checks.h"
 
 namespace foretell {
-namespace {
-
-int panels_of(const Matrix& matrix) { return round_up(matrix.outputs, kPanel) / kPanel; }
-
-}  // namespace
 
 Matrix::Matrix(Processor& processor, const std::vector<const uint8_t*>& rows, int inputs,
-               Format source, Format format)
-    : outputs(int(rows.size())), inputs(inputs), format(format) {
+               Format source, Format wanted)
+    : outputs(int(rows.size())), inputs(inputs),
+      format(wanted == Format::compact && !processor.kernels.compact ? Format::bf16 : wanted) {
   require(is_size(rows.size()) && is_size(inputs), "a matrix's size is out of range");
   require(source <= Format::bf16, "weights are packed from floating point");
   size_t panel_bytes = round_up(inputs, kGroup) / kGroup * processor.kernels.group_bytes(format);
-  packed_ = Buffer(panels_of(*this) * panel_bytes);
+  panels_.resize(round_up(outputs, kPanel) / kPanel);
+  packed_ = Buffer(panels_.size() * panel_bytes);
   std::lock_guard lock(processor.mutex);
-  processor.pool.run(panels_of(*this), [&](int panel, int) {
+  processor.pool.run(int(panels_.size()), [&](int panel, int) {
     const uint8_t* own[kPanel] = {};
     std::copy_n(&rows[panel * kPanel], std::min(kPanel, outputs - panel * kPanel), own);
-    processor.kernels.pack(source, own, inputs, format, packed_.data() + panel * panel_bytes);
+    uint8_t* out = packed_.data() + panel * panel_bytes;
+    processor.kernels.pack(source, own, inputs, format, out);
+    panels_[panel] = out;
   });
+  if (format == Format::compact) compact(processor);
+}
+
+// Panels then differ in size, so they are measured before they are written.
+void Matrix::compact(Processor& processor) {
+  std::vector<size_t> offsets(panels_.size() + 1);
+  processor.pool.run(int(panels_.size()), [&](int panel, int) {
+    offsets[panel + 1] = processor.kernels.compact(panels_[panel], inputs, nullptr);
+  });
+  std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
+  Buffer smaller(offsets.back());
+  processor.pool.run(int(panels_.size()), [&](int panel, int) {
+    processor.kernels.compact(panels_[panel], inputs, smaller.data() + offsets[panel]);
+    panels_[panel] = smaller.data() + offsets[panel];
+  });
+  packed_ = std::move(smaller);
 }
 
 Linear::Linear(std::shared_ptr<Matrix> weights, std::vector<float> biases,
@@ -39,10 +55,18 @@ Linear::Linear(std::shared_ptr<Matrix> weights, std::vector<float> biases,
 }
 
 void Multiplier::multiply(const Matrix& matrix, const float* bias, int count, Rows out, bool add) {
-  Product product{matrix.format,  matrix.data(), encoded_.data(), count,      matrix.inputs,
-                  matrix.outputs, bias,          out.data,        out.stride, add};
+  Product product{matrix.format,
+                  matrix.panels().data(),
+                  encoded_.data(),
+                  count,
+                  matrix.inputs,
+                  matrix.outputs,
+                  bias,
+                  out.data,
+                  out.stride,
+                  add};
   processor_.reserve(size_t(count) * kPanel);
-  processor_.pool.run(panels_of(matrix), [&](int panel, int thread) {
+  processor_.pool.run(int(matrix.panels().size()), [&](int panel, int thread) {
     processor_.kernels.multiply(product, panel, processor_.scratch(thread));
   });
 }

@@ -15,13 +15,16 @@ class Matrix {
   Matrix(Processor&, const std::vector<const uint8_t*>& rows, int inputs, Format source, Format);
 
   size_t bytes() const { return packed_.size(); }
-  const uint8_t* data() const { return packed_.data(); }
+  const std::vector<const uint8_t*>& panels() const { return panels_; }
 
   const int outputs, inputs;
   const Format format;
 
  private:
+  void compact(Processor&);
+
   Buffer packed_;
+  std::vector<const uint8_t*> panels_;
 };
 
 // A LoRA term: up * down * x, added to the outputs from `offset` on.

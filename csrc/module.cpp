@@ -73,7 +73,8 @@ NB_MODULE(_core, module) {
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("compact", Format::compact);
 
   nb::class_<Filter>(module, "Filter")
       .def(nb::init<float, int, float, float>(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a);

@@ -23,7 +23,7 @@ std::vector<const Kernels*> runnable() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi")) {
     sets.push_back(&avx512_kernels);
   }
   unsigned eax, ebx, ecx, edx;

@@ -1,9 +1,12 @@
+import time
+
 import pytest
 import transformers
 
 import foretell
 from foretell.backends.native import _core
 
+import fakes
 import tiny
 
 transformers.logging.disable_progress_bar()
@@ -23,6 +26,13 @@ def target(reference, tmp_path_factory):
 @pytest.fixture(scope="session")
 def draft(reference, tmp_path_factory):
     return tiny.save(tiny.blurred(reference), tmp_path_factory.mktemp("draft"))
+
+
+@pytest.fixture(autouse=True)
+def simulated_clock(request, monkeypatch):
+    """Tests of the loop run on the fake models' time, so the budget decides alike on every run."""
+    if request.path.parent.name in ("engine", "drafters"):
+        monkeypatch.setattr(time, "perf_counter", lambda: fakes.CLOCK.now)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from foretell.engine.round import Loop
 
 PROCESSOR = new_processor(1)
 SIZE = 26
+CLOCK = SimpleNamespace(now=0.0)  # only fake models advance it
 PRICES = Prices(rate=30, floor=0.02, pass_seconds=0.1, row_seconds=0.003)
 
 
@@ -69,7 +71,8 @@ class FakeModel:
     weight_bytes: int = 1
     passes: list = field(default_factory=list)  # the rows of each
     caches: list = field(default_factory=list)
-    on_pass: object = lambda rows: None
+    seconds: float = 0.1  # of a pass, on CLOCK
+    free_rows: int = 16
 
     def new_cache(self):
         self.caches.append(FakeCache())
@@ -77,7 +80,7 @@ class FakeModel:
 
     def forward(self, steps):
         self.passes.append(sum(len(step.tree) for step in steps))
-        self.on_pass(self.passes[-1])
+        CLOCK.now += self.seconds * max(1, self.passes[-1] / self.free_rows)
         return [self._run(*step) for step in steps]
 
     def _run(self, cache, tree, scored):
@@ -117,7 +120,9 @@ class Scripted(Drafter):
         return False
 
 
-def drafting(model, size=0.01, **settings):
+def drafting(model, size=0.02, **settings):
+    """`size` is its cost over a default target's."""
+    model.seconds = 0.1 * size
     return ModelDrafter(model, PrefixCache(model, 0), size, **settings)
 
 

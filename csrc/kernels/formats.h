@@ -1,5 +1,6 @@
 // Weight formats. Each says how a group of kGroup inputs by kPanel outputs is stored (`pack`), what
-// form a row of inputs takes (`Input`), and how the two are multiplied (`accumulate`).
+// form a row of inputs takes (`Input`), and how the two are multiplied (`accumulate`, which adds
+// the group `index` of a block).
 //
 // A vector's lanes are always different outputs, so no sum ever crosses lanes.
 #pragma once
@@ -12,6 +13,16 @@ using Tile = Floats[kGroup];  // one group's weights for kLanes outputs
 
 // Where the 32-bit word of `column` lies in a group's `step`.
 constexpr int word_at(int step, int column) { return 4 * (step * kPanel + column); }
+
+constexpr int kBlockGroups = kBlock / kGroup;
+
+// A format whose groups are all of one size.
+template <int Bytes>
+struct Sized {
+  static constexpr int kBytes = Bytes;
+
+  static size_t block_bytes(const uint8_t*, int groups) { return size_t(groups) * Bytes; }
+};
 
 struct FloatInput {
   float values[kBlock];
@@ -69,9 +80,9 @@ FORETELL_INLINE void narrow(uint16_t* to, Floats values) { store(to, saturate_f1
 
 // f32 and f16: [input][output].
 template <class Stored>
-struct Plain {
+struct Plain : Sized<kGroup * kPanel * sizeof(Stored)> {
   using Input = FloatInput;
-  static constexpr int kBytes = kGroup * kPanel * sizeof(Stored), kSums = kAccumulators;
+  static constexpr int kSums = kAccumulators;
 
   static void pack(const Tile& tile, int column, uint8_t* group) {
     for (int k = 0; k < kGroup; ++k) {
@@ -80,10 +91,11 @@ struct Plain {
   }
 
   template <int Rows, int Vectors>
-  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* group,
+  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* block,
                                          int column, const Input* inputs, int index,
                                          Prefetcher& prefetcher) {
-    const Stored* stored = reinterpret_cast<const Stored*>(group) + column;
+    const Stored* stored =
+        reinterpret_cast<const Stored*>(block) + index * kGroup * kPanel + column;
     _Pragma("GCC unroll 2") for (int k = 0; k < kGroup; ++k) {
       Floats weights[Vectors];
       FORETELL_EACH(v, Vectors) weights[v] = widen(stored + k * kPanel + v * kLanes);
@@ -94,13 +106,13 @@ struct Plain {
 };
 
 // [pair of inputs][output][2].
-struct Bf16 {
+struct Bf16 : Sized<kGroup * kPanel * 2> {
 #ifdef FORETELL_DOTS_BF16
   using Input = Bf16Input;
 #else
   using Input = FloatInput;
 #endif
-  static constexpr int kBytes = kGroup * kPanel * 2, kSums = kAccumulators;
+  static constexpr int kSums = kAccumulators;
 
   static void pack(const Tile& tile, int column, uint8_t* group) {
     for (int k = 0; k < kGroup; k += 2) {
@@ -109,9 +121,28 @@ struct Bf16 {
   }
 
   template <int Rows, int Vectors>
-  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* group,
+  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* block,
                                          int column, const Input* inputs, int index,
                                          Prefetcher& prefetcher) {
+    add_group(sums, block + index * kBytes, column, inputs, index, prefetcher);
+  }
+
+#ifdef FORETELL_DOTS_BF16
+  template <int Rows, int Vectors>
+  static FORETELL_INLINE void add_pairs(Floats (&sums)[Rows][Vectors],
+                                        const Words (&weights)[Vectors], const Input* inputs,
+                                        int k) {
+    FORETELL_EACH(r, Rows) {
+      Words input = splat_word(inputs[r].values + k);
+      FORETELL_EACH(v, Vectors) sums[r][v] = dot_bf16(sums[r][v], weights[v], input);
+    }
+  }
+#endif
+
+  template <int Rows, int Vectors>
+  static FORETELL_INLINE void add_group(Floats (&sums)[Rows][Vectors], const uint8_t* group,
+                                        int column, const Input* inputs, int index,
+                                        Prefetcher& prefetcher) {
     _Pragma("GCC unroll 2") for (int step = 0; step < kGroup / 2; ++step) {
       const uint8_t* pairs = group + word_at(step, column);
       int k = index * kGroup + 2 * step;
@@ -119,10 +150,7 @@ struct Bf16 {
 #ifdef FORETELL_DOTS_BF16
       Words weights[Vectors];
       FORETELL_EACH(v, Vectors) weights[v] = load<Words>(pairs + v * sizeof(Words));
-      FORETELL_EACH(r, Rows) {
-        Words input = splat_word(inputs[r].values + k);
-        FORETELL_EACH(v, Vectors) sums[r][v] = dot_bf16(sums[r][v], weights[v], input);
-      }
+      add_pairs(sums, weights, inputs, k);
 #else
       Floats weights[Vectors];
       FORETELL_EACH(v, Vectors) weights[v] = Floats(load<Words>(pairs + v * sizeof(Words)) << 16);
@@ -140,10 +168,9 @@ struct Bf16 {
 // int8 and int4: [four inputs][output][4], then an f16 scale for each output. An int4 byte holds
 // input k in its low half and input k + 4 in its high half, each plus 8.
 template <int Bits>
-struct Quantized {
+struct Quantized : Sized<kGroup * kPanel * Bits / 8 + 2 * kPanel> {
   using Input = ByteInput<Bits == 8 ? kInt8Offset : 8>;
   static constexpr int kSteps = kGroup * Bits / 32, kScalesAt = word_at(kSteps, 0);
-  static constexpr int kBytes = kScalesAt + 2 * kPanel;
   static constexpr int kSums = kAccumulators / 2;  // each has an integer sum beside it
 
   static Floats levels(Floats weights, Floats scales) {
@@ -185,9 +212,10 @@ struct Quantized {
   }
 
   template <int Rows, int Vectors>
-  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* group,
+  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* block,
                                          int column, const Input* inputs, int index,
                                          Prefetcher& prefetcher) {
+    const uint8_t* group = block + index * Quantized::kBytes;
     Ints dots[Rows][Vectors];
     FORETELL_EACH(r, Rows) {
       FORETELL_EACH(v, Vectors) dots[r][v] = inputs[r].corrections[index] + Ints{};
@@ -223,6 +251,7 @@ FORETELL_INLINE auto with_format(Format format, Body body) {
   switch (format) {
     case Format::f32: return body(Plain<float>{});
     case Format::f16: return body(Plain<uint16_t>{});
+    case Format::compact:  // packed and fed as bf16 is
     case Format::bf16: return body(Bf16{});
     case Format::int8: return body(Quantized<8>{});
     default: return body(Quantized<4>{});

@@ -1,11 +1,10 @@
 // The matrix product, written once over the weight formats.
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/compact.h"
 
 namespace {
 
-constexpr int kBlockGroups = kBlock / kGroup;
 constexpr size_t kPrefetchBytes = 4096;  // covers memory's latency at one core's bandwidth
 
 size_t group_bytes(Format format) {
@@ -79,7 +78,7 @@ __attribute__((noinline)) void sweep(const uint8_t* block, int groups,
     }
     int group = 0;
     do {  // never empty, and a loop that might be makes the compiler copy the sums to the stack
-      Weights::accumulate(held, block + group * Weights::kBytes, column, inputs, group, prefetcher);
+      Weights::accumulate(held, block, column, inputs, group, prefetcher);
     } while (++group < groups);
     FORETELL_EACH(r, Rows) {
       FORETELL_EACH(v, kVectors) store(sums + r * kPanel + column + v * kLanes, held[r][v]);
@@ -93,7 +92,7 @@ FORETELL_INLINE void multiply_block(const uint8_t* block, int groups,
                                     const typename Weights::Input* inputs, int rows, float* sums) {
   constexpr int kMostRows = Weights::kSums / 2;
   int sweeps = parts(rows, kMostRows);
-  size_t share = groups * Weights::kBytes / sweeps;
+  size_t share = Weights::block_bytes(block, groups) / sweeps;
   // The first sweep reads a whole block in its share of the time, so the rest must be here already.
   size_t ahead = kPrefetchBytes + (sweeps - 1) * share;
   for (int left = sweeps, row = 0; left; --left, ahead += share) {
@@ -121,16 +120,19 @@ void write_panel(const Product& product, int panel, const float* sums) {
 
 void multiply(const Product& product, int panel, float* sums) {
   memset(sums, 0, sizeof(float) * product.rows * kPanel);
-  with_format(product.format, [&](auto weights) {
+  auto add_blocks = [&](auto weights) {
     using Weights = decltype(weights);
     auto* inputs = reinterpret_cast<const typename Weights::Input*>(product.encoded);
-    int groups = parts(product.inputs, kGroup);
-    for (int group = 0; group < groups; group += kBlockGroups, inputs += product.rows) {
-      const uint8_t* block = product.weights + (size_t(panel) * groups + group) * Weights::kBytes;
-      multiply_block<Weights>(block, least(kBlockGroups, groups - group), inputs, product.rows,
-                              sums);
+    const uint8_t* block = product.panels[panel];
+    for (int left = parts(product.inputs, kGroup); left > 0; left -= kBlockGroups) {
+      int groups = least(left, kBlockGroups);
+      multiply_block<Weights>(block, groups, inputs, product.rows, sums);
+      block += Weights::block_bytes(block, groups);
+      inputs += product.rows;
     }
-  });
+  };
+  if (product.format == Format::compact) add_blocks(Compact{});
+  else with_format(product.format, add_blocks);
   write_panel(product, panel, sums);
 }
 

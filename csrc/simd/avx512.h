@@ -1,4 +1,4 @@
-// AVX-512 with bf16 and VNNI: AMD Zen 4, Intel Sapphire Rapids and later.
+// AVX-512 with bf16, VNNI and VBMI: AMD Zen 4, Intel Sapphire Rapids and later.
 #pragma once
 
 #include <immintrin.h>
@@ -29,6 +29,25 @@ FORETELL_INLINE Shorts to_f16(Floats values) {
 
 FORETELL_INLINE Floats dot_bf16(Floats sums, Words weights, Words inputs) {
   return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(inputs));
+}
+
+// Each byte of `indices` picks, by its low four bits, from a table that repeats every 16 bytes.
+FORETELL_INLINE Words look_up(Words table, Words indices) {
+  return Words(_mm512_maskz_permutexvar_epi8(~0ull, __m512i(indices), __m512i(table)));
+}
+
+// Joins low and high bytes into two vectors of 16-bit values, in the order that is quickest.
+FORETELL_INLINE void interleave(Words lows, Words highs, Words& first, Words& second) {
+  first = Words(_mm512_unpacklo_epi8(__m512i(lows), __m512i(highs)));
+  second = Words(_mm512_unpackhi_epi8(__m512i(lows), __m512i(highs)));
+}
+
+FORETELL_INLINE void deinterleave(Words first, Words second, Words& lows, Words& highs) {
+  auto low_bytes = [](Words a, Words b) {
+    return Words(_mm512_packus_epi16(__m512i(a & 0x00ff00ffu), __m512i(b & 0x00ff00ffu)));
+  };
+  lows = low_bytes(first, second);
+  highs = low_bytes(first >> 8, second >> 8);
 }
 
 FORETELL_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {

@@ -65,7 +65,7 @@ def test_an_adapter_on_the_draft_changes_the_guesses_and_not_the_text(
     guess = result.trace[1].guesses[0]
     chances = torch.tensor(tiny.reference_logits(built, TOKENS + result.tokens[:1])[-1]).softmax(0)
     assert guess.draft_probability == pytest.approx(
-        chances[guess.token], rel=1e-3 if shared else 0.1
+        float(chances[guess.token]), rel=1e-3 if shared else 0.1
     )
 
 

@@ -76,17 +76,14 @@ def test_earlier_outputs_are_drafted_from_only_when_shared(shared):
 
 
 def test_recycling_guesses_a_runner_up_that_the_text_never_held():
-    def second_thoughts(history):
-        after_one = {2: 5, 3: 4.9} if len(history) < 5 else {3: 5}
-        logits = np.zeros(SIZE)
-        for token, logit in (after_one if history[-1] == 1 else {1: 5}).items():
-            logits[token] = logit
-        return logits
+    def runner_up(history):
+        return 9 * np.eye(SIZE)[[2, 3]].T @ [1, 0.99] if history[-1] == 1 else 9 * np.eye(SIZE)[1]
 
-    drafter = LookupDrafter(shared=False)
-    result = generate(FakeModel(second_thoughts), drafter, prompt=[0], max_tokens=8, trace=True)
-    sources = {emitted.token: emitted.source for t in result.trace[::-1] for emitted in t.emitted}
-    assert sources[3] == "recycled"
+    drafter = LookupDrafter(shared=True)
+    assert generate(FakeModel(runner_up), drafter, prompt=[0], max_tokens=4).tokens == [1, 2, 1, 2]
+    guesses = propose(drafter, [0, 1]).root.children
+    assert guesses[3].source == "recycled"
+    assert guesses[2].chance > guesses[3].chance > 0.1
 
 
 @pytest.mark.parametrize("edit", ["none", "insert", "delete", "replace"])

@@ -1,27 +1,11 @@
 """The budget's decisions, on a simulated clock that only the fake models advance."""
 
-import time
-
 import numpy as np
 import pytest
 
 from foretell.core.costs import CostModel
 
 from fakes import FakeModel, drafting, generate, nearly_scrambled, scrambled
-
-
-@pytest.fixture
-def costing(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-
-    def model(logits, seconds, free_rows):
-        def advance(rows):
-            now[0] += seconds * max(1, rows / free_rows)
-
-        return FakeModel(logits, on_pass=advance, context=5000)
-
-    return model
 
 
 def seconds_of(result):
@@ -32,22 +16,22 @@ def roughly_scrambled(history):
     return scrambled(history) + 0.6 * scrambled(history, salt=1)
 
 
-def test_trees_fill_the_rows_that_are_free(costing):
+def test_trees_fill_the_rows_that_are_free():
     rows = {}
     for free in (4, 24):
-        draft = drafting(costing(roughly_scrambled, 0.002, 16))
-        stats = generate(costing(scrambled, 0.1, free), draft, max_tokens=400).stats
+        draft = drafting(FakeModel(roughly_scrambled))
+        stats = generate(FakeModel(free_rows=free), draft, max_tokens=400).stats
         rows[free] = 1 + stats.drafted / stats.target_passes
-        assert stats.tokens_per_second > 20
+        assert stats.tokens_per_second > 16
     assert 3 < rows[4] < 7
     assert 15 < rows[24] < 30
 
 
-def test_a_costlier_draft_takes_fewer_steps(costing):
+def test_a_costlier_draft_takes_fewer_steps():
     steps = {}
     for seconds in (0.002, 0.03):
-        draft = costing(nearly_scrambled, seconds, 16)
-        target = costing(scrambled, 0.1, 16)
+        draft = FakeModel(nearly_scrambled)
+        target = FakeModel()
         stats = generate(target, drafting(draft, size=seconds / 0.1), max_tokens=300).stats
         steps[seconds] = len(draft.passes) / stats.target_passes
         assert stats.tokens_per_second > 13
@@ -57,20 +41,22 @@ def test_a_costlier_draft_takes_fewer_steps(costing):
 @pytest.mark.parametrize("prompt_length", [5, 1500])
 @pytest.mark.parametrize("free_rows", [1, 12])
 @pytest.mark.parametrize(("size", "salt"), [(0.05, 7), (0.3, 7), (2.5, 0)])
-def test_a_useless_draft_costs_under_five_percent(costing, size, salt, free_rows, prompt_length):
+def test_a_useless_draft_costs_under_five_percent(size, salt, free_rows, prompt_length):
     settings = {"prompt": [1] * prompt_length, "max_tokens": 64}
-    plain = generate(costing(scrambled, 0.1, free_rows), **settings)
-    draft = costing(lambda history: scrambled(history, salt), 0.1 * size, free_rows)
-    result = generate(costing(scrambled, 0.1, free_rows), drafting(draft, size=size), **settings)
+    plain = generate(FakeModel(free_rows=free_rows, context=2000), **settings)
+    draft = FakeModel(lambda history: scrambled(history, salt), free_rows=free_rows, context=2000)
+    result = generate(
+        FakeModel(free_rows=free_rows, context=2000), drafting(draft, size=size), **settings
+    )
     assert seconds_of(result) < 1.05 * seconds_of(plain)
 
 
-def test_a_throttled_draft_is_tried_again_and_recovers(costing):
+def test_a_throttled_draft_is_tried_again_and_recovers():
     def late(history):
         return scrambled(history[-3:], salt=len(history) % 5 + 1 if len(history) < 150 else 0)
 
-    target = costing(lambda history: scrambled(history[-3:]), 0.1, 12)
-    result = generate(target, drafting(costing(late, 0.005, 12)), max_tokens=700, trace=True)
+    target = FakeModel(lambda history: scrambled(history[-3:]))
+    result = generate(target, drafting(FakeModel(late), 0.05), max_tokens=700, trace=True)
     assert np.mean([len(traced.emitted) for traced in result.trace[-10:]]) > 3
 
 

@@ -156,7 +156,9 @@ def test_any_mix_of_drafters_gives_plain_text(seed):
 @pytest.mark.parametrize(("target_size", "draft_size"), [(20, 26), (26, 20)])
 def test_output_layers_of_different_sizes(target_size, draft_size, rejection):
     def model(size):
-        return FakeModel(lambda history: scrambled(history[-1:])[:size], vocab_size=size)
+        return FakeModel(
+            lambda h: scrambled(h[-1:], size > 20 and h[-1] % 2)[:size], vocab_size=size
+        )
 
     sampling = Sampling(temperature=2, logit_bias={target_size - 1: 1}, repetition_penalty=1.1)
     settings = {"sampling": sampling, "max_tokens": 150}

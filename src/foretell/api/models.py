@@ -37,7 +37,9 @@ class Source:
             tokenizer = Tokenizer(name, tokenizer)
         if isinstance(model, str | os.PathLike):
             checkpoint = Checkpoint(Folder.find(model, revision))
-            return Source(name, checkpoint, tokenizer or Tokenizer.load(checkpoint.folder))
+            return Source(
+                name, checkpoint, tokenizer or Tokenizer.load(checkpoint.folder, checkpoint.config)
+            )
         if not hasattr(model, "config") or not hasattr(model, "forward"):
             raise checks.refusal("a model", "a hub id, a folder or a transformers model", model)
         if tokenizer is None:

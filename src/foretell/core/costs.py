@@ -30,7 +30,7 @@ def _prior() -> tuple[Doubles, Doubles]:
     spans = np.arange(len(_KNOTS))
     covariance = np.zeros((len(mean), len(mean)))
     covariance[:3, :3] = np.diag([0, 0.1, 0.005]) ** 2
-    covariance[3:, 3:] = 0.03**2 + 0.015**2 * np.minimum.outer(spans, spans)
+    covariance[3:, 3:] = 0.2**2 + 0.03**2 * np.minimum.outer(spans, spans)
     return mean, covariance
 
 
@@ -38,16 +38,18 @@ class CostModel:
     """A Kalman filter over the terms of the cost, so that drift is not mistaken for a slope."""
 
     def __init__(self) -> None:
-        self.measured = False
+        self.most_rows = 0  # of any pass so far
         self._terms, self._covariance = _prior()
         self._wander = self._covariance / 2000
         self._unit = 1.0  # seconds
-        self._surprised = False
+        self._stalled = False
 
     def curve(self, rows: int, more: int, contexts: Sequence[int]) -> Doubles:
         """Seconds for `rows`, `rows` + 1, ... `rows` + `more`, over caches of these lengths."""
         terms = np.maximum(self._terms, 0.001 * abs(self._terms[0]))  # no row is quite free
-        return self._unit * (_features(np.arange(rows, rows + more + 1), contexts) @ terms)
+        return np.asarray(
+            _features(np.arange(rows, rows + more + 1), contexts) @ terms * self._unit
+        )
 
     def seconds(self, rows: int, contexts: Sequence[int]) -> float:
         return float(self.curve(rows, 0, contexts)[0])
@@ -66,25 +68,30 @@ class CostModel:
     def record(self, rows: int, contexts: Sequence[int], seconds: float) -> None:
         features = _features(np.array([rows]), contexts)[0]
         ratio = seconds / self.seconds(rows, contexts)
-        surprised = not 1 / 3 < ratio < 3
-        if not self.measured or (surprised and self._surprised):
-            self._start_over(features, seconds)
-        elif not surprised:
-            self._update(features, seconds / self._unit)
-        self._surprised = surprised
+        familiar = rows <= self.most_rows
+        stalled = familiar and ratio > 3
+        # A first pass may include any amount of warming up, and the machine itself may change.
+        if (
+            not self.most_rows
+            or (ratio < 1 / 3 and seconds < self.seconds(1, contexts) / 2)
+            or (stalled and self._stalled)
+        ):
+            self._terms, self._covariance = _prior()
+            self._covariance += 0.5**2 * np.outer(self._terms, self._terms)
+            self._unit = max(seconds, 1e-9) / float(features @ self._terms)
+            self.most_rows = rows
+        if not stalled or self._stalled:
+            self._update(features, seconds / self._unit, familiar=familiar)
+        self.most_rows = max(self.most_rows, rows)
+        self._stalled = stalled and not self._stalled
 
-    def _start_over(self, features: Doubles, seconds: float) -> None:
-        self._terms, self._covariance = _prior()
-        self._covariance += 0.5**2 * np.outer(self._terms, self._terms)
-        self._unit = max(seconds, 1e-9) / float(features @ self._terms)
-        self._update(features, seconds / self._unit)
-        self.measured = True
-
-    def _update(self, features: Doubles, cost: float) -> None:
+    def _update(self, features: Doubles, cost: float, *, familiar: bool) -> None:
         self._covariance += _DRIFT**2 * np.outer(self._terms, self._terms) + self._wander
         expected = float(features @ self._terms)
         leverage = self._covariance @ features
-        variance = float(features @ leverage) + (_NOISE * cost) ** 2
-        error = min(cost - expected, 2 * variance**0.5)  # a stall says little about the next pass
+        variance = float(features @ leverage) + (_NOISE * max(min(cost, expected), 1e-3)) ** 2
+        error = cost - expected
+        if familiar:  # then a slow pass is more likely a hiccup than news
+            error = min(error, 2 * variance**0.5)
         self._terms += leverage * (error / variance)
         self._covariance -= np.outer(leverage, leverage) / variance

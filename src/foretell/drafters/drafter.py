@@ -1,6 +1,5 @@
 """What the loop asks of a drafter."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,12 +18,12 @@ class Prices:
     row_seconds: float  # of one more prompt token
 
 
-class Drafter(ABC):
+class Drafter:
     """Whatever it guesses, the text is the same. Only `extend` has to be written."""
 
-    @abstractmethod
     def extend(self, proposals: Sequence[Proposal], prices: Prices) -> bool:
         """Vote on some nodes' children. It is called until it returns False for nothing done."""
+        raise NotImplementedError
 
     def read(self, context: Context, length: int, prices: Prices) -> None:
         """The target has run the first `length` tokens of a prompt."""

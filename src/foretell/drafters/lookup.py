@@ -28,7 +28,7 @@ class LookupDrafter(Drafter):
     def __init__(self, *, shared: bool) -> None:
         self._shared = shared
         self._states: dict[Context, _State] = {}
-        self._throttle = Throttle()
+        self._throttle = Throttle("lookup", "recycled")
         self.forget()
 
     def forget(self) -> None:
@@ -55,8 +55,7 @@ class LookupDrafter(Drafter):
                 for node, ranking in zip(verified.values(), rankings, strict=True):
                     state.table.record(_tail(proposal, node), ranking)
         state.visited.clear()
-        won = sum(n.voted_by("lookup") or n.voted_by("recycled") for n in proposal.reached)
-        self._throttle.earn(won, prices)
+        self._throttle.settle(proposal, prices)
 
     def release(self, context: Context) -> None:
         if self._states.pop(context, None) and self._shared:

@@ -53,7 +53,7 @@ class ModelDrafter(Drafter):
         self._followers: dict[Context, Follower] = {}
         self._tips: dict[Context, Node | None] = {}  # of this round's chains; None once one ends
         self._costs = CostModel()
-        self._throttle = Throttle()
+        self._throttle = Throttle(SOURCE)
         self._hit_rate = 0.7  # where no other drafter had the token
         self._idle_rounds = 0
 
@@ -98,7 +98,7 @@ class ModelDrafter(Drafter):
                     hit = child is not None and child.conditional > 0.05
                     self._hit_rate += (hit - self._hit_rate) * 0.06
             follower.keep(proposal)
-        self._throttle.earn(sum(node.source == SOURCE for node in proposal.reached[1:]), prices)
+        self._throttle.settle(proposal, prices)
 
     def release(self, context: Context) -> None:
         self._tips.pop(context, None)
@@ -132,7 +132,7 @@ class ModelDrafter(Drafter):
             return []
         openings.sort(key=lambda opening: -opening.node.chance)  # so parents come first
         best, rest = openings[0], openings[1:MOST_ROWS]
-        if not self._costs.measured:
+        if not self._costs.most_rows:
             pays = best.worth > prices.rate * self._seconds(1, prices)
             return [best] if pays or self._idle_rounds >= _RETRY_ROUNDS else []
         contexts = list({p: p.length for p, _, _ in openings}.values())
@@ -169,7 +169,7 @@ class ModelDrafter(Drafter):
             self._record([step], start)
 
     def _seconds(self, rows: int, prices: Prices) -> float:
-        if self._costs.measured:
+        if self._costs.most_rows:
             return self._costs.seconds(rows, [0])
         return self._size * (prices.pass_seconds + (rows - 1) * prices.row_seconds)
 

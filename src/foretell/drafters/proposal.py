@@ -61,6 +61,7 @@ class Proposal:
         self.length = len(context.tokens)  # as the round began
         self.nodes = [self.root]  # each after its parent
         self.reached = [self.root]  # once verified: the nodes that the output went through
+        self.row_seconds = 0.0  # once verified: what each drafted row added to the pass
         self._room = context.limit - self.length - 1  # a round also emits the target's own token
         self._calibration = calibration
 

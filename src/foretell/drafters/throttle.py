@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from foretell.drafters.drafter import Prices
+from foretell.drafters.proposal import Proposal
 
 # In plain passes of the target.
 _ALLOWANCE = 0.012  # each round, so that an idle drafter can be tried again
@@ -15,18 +16,23 @@ _MOST_SAVED = 200
 class Throttle:
     """A drafter pays for its time out of the time that its accepted tokens have saved."""
 
-    def __init__(self) -> None:
+    def __init__(self, *sources: str) -> None:
+        self._sources = sources
         self._seconds = 0.0
 
     def available(self, prices: Prices) -> float:
         return self._seconds + _OVERDRAFT * prices.pass_seconds
 
-    def earn(self, tokens: float, prices: Prices) -> None:
-        """Call it each round, with the accepted tokens that were this drafter's doing."""
-        passes = tokens + (_ALLOWANCE if self._seconds < 0 else 0)
-        self._seconds = min(
-            self._seconds + passes * prices.pass_seconds, _MOST_SAVED * prices.pass_seconds
-        )
+    def settle(self, proposal: Proposal, prices: Prices) -> None:
+        """Call it each round. A verified node costs its row, and an accepted one saves a pass."""
+        own = [n for n in proposal.nodes[1:] if n.row is not None and n.source in self._sources]
+        passes = self._seconds / prices.pass_seconds
+        passes += sum(node in proposal.reached for node in own) + (_ALLOWANCE if passes < 0 else 0)
+        # Rows never take it past the overdraft. Dear rows mean that a chance or a cost was
+        # misjudged, which is corrected by now, and a good drafter must not be locked out for that.
+        rows = len(own) * proposal.row_seconds / prices.pass_seconds
+        passes -= min(rows, max(0.0, passes + _OVERDRAFT))
+        self._seconds = min(passes, _MOST_SAVED) * prices.pass_seconds
 
     @contextmanager
     def charged(self) -> Iterator[None]:

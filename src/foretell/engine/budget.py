@@ -7,9 +7,9 @@ from foretell.drafters.drafter import Prices
 from foretell.drafters.proposal import MOST_ROWS, Node, Proposal
 
 _LEAST_CHANCE = 0.015
-_EXPLORE_EVERY = 12  # rounds; rows are then half price, so that a wrong cost gets corrected
+_EXPLORE_EVERY = 12  # winning rounds; rows are then half price, so a wrong cost is corrected
 _CHUNK_SECONDS = 0.5  # bounds the wait of other requests, and of Ctrl-C
-_FIRST_CHUNK, _LEAST_CHUNK, _MOST_CHUNK = 24, 12, 192
+_LEAST_CHUNK, _MOST_CHUNK = 12, 192
 
 
 class Budget:
@@ -18,14 +18,16 @@ class Budget:
     def __init__(self, *, takes_trees: bool) -> None:
         self._takes_trees = takes_trees
         self._costs = CostModel()
-        self._rounds = 0
+        self._winning_rounds = 1
         self._speedups: dict[int, float] = {}  # recently, over plain decoding, by batch size
+        self._most_rows = 2  # to draft; it grows with use, so no tree goes far past what is measured
         self._left_out = 0.0  # the chance of the best node that recent rounds had no room for
 
     def prompt_rows(self, context: int) -> int:
         """The size of the next chunk of prompt."""
-        if not self._costs.measured:
-            return _FIRST_CHUNK
+        if self._costs.most_rows < _LEAST_CHUNK:
+            # One row and then a few show what a pass and a row cost, before any draft is priced.
+            return 2 * _LEAST_CHUNK if self._costs.most_rows else 1
         seconds = self._costs.curve(1, _MOST_CHUNK - 1, [context])
         rows = int((seconds <= max(_CHUNK_SECONDS, 2 * seconds[0])).sum())
         return max(_LEAST_CHUNK, rows - rows % _LEAST_CHUNK)
@@ -50,14 +52,20 @@ class Budget:
         required = [node for node in nodes if node.required]
         optional = [node for node in nodes if not node.required and node.chance > _LEAST_CHANCE]
         optional.sort(key=lambda node: -node.chance)  # stable, so a parent precedes its child
-        chances = [node.chance for node in optional[:MOST_ROWS]]
+        chances = [node.chance for node in optional[: self._most_rows]]
         rate = self._row_rate(prices.rate)
         count, _ = self._costs.best_count(rows + len(required), contexts, chances, rate)
         self._left_out += 0.3 * (sum(chances[count : count + 1]) - self._left_out)
+        self._most_rows = min(MOST_ROWS, max(self._most_rows, 1 + 3 * count // 2))
         return {*required, *optional[:count]}
 
-    def record_pass(self, rows: int, contexts: Sequence[int], seconds: float) -> None:
-        self._costs.record(rows, contexts, seconds)
+    def record_pass(
+        self, rows: int, drafted: int, contexts: Sequence[int], seconds: float
+    ) -> float:
+        """Returns the seconds that each drafted row is now thought to have cost."""
+        self._costs.record(rows + drafted, contexts, seconds)
+        curve = self._costs.curve(rows, drafted, contexts)
+        return float(curve[-1] - curve[0]) / max(1, drafted)
 
     def record_round(self, expected_tokens: float, contexts: Sequence[int], seconds: float) -> None:
         """For rounds without prompts. Expected tokens are far less noisy than real ones."""
@@ -66,10 +74,10 @@ class Budget:
         passes = seconds / self._costs.seconds(batch, contexts)
         step = (expected_tokens / batch - speedup * passes) / max(1.0, passes)
         self._speedups[batch] = max(1.0, speedup + 0.15 * step)
-        self._rounds += 1
+        self._winning_rounds = self._winning_rounds + 1 if speedup > 1.15 else 1
 
     def _row_rate(self, rate: float) -> float:
-        return rate / 2 if self._rounds % _EXPLORE_EVERY == _EXPLORE_EVERY - 1 else rate
+        return rate if self._winning_rounds % _EXPLORE_EVERY else rate / 2
 
     def _candidates(self, proposal: Proposal) -> list[Node]:
         if self._takes_trees:

@@ -40,11 +40,16 @@ class Loop:
         rows, contexts = sum(len(t.known) for t in turns), [t.cache.length for t in turns]
 
         prices = self._budget.prices(rows, contexts)
-        chosen = self._budget.select(_propose(decoding, prices), rows, contexts, prices)
+        proposals = _propose(decoding, prices)
+        chosen = self._budget.select(proposals, rows, contexts, prices)
 
         drafted = time.perf_counter()
         outputs = self._target.forward([_lay_out(turn, chosen) for turn in turns])
-        self._budget.record_pass(rows + len(chosen), contexts, time.perf_counter() - drafted)
+        row_seconds = self._budget.record_pass(
+            rows, len(chosen), contexts, time.perf_counter() - drafted
+        )
+        for proposal in proposals:
+            proposal.row_seconds = row_seconds
 
         for turn, logits in zip(turns, outputs, strict=True):
             self._finish_turn(turn, logits, prices)
@@ -99,7 +104,7 @@ class Loop:
     def _finish_turn(self, turn: _Turn, logits: Logits, prices: Prices) -> None:
         generation, cache, known, proposal = turn
         decoding = generation.decoding
-        if not decoding:
+        if not decoding and (proposal or len(known) > 1):  # one row says nothing of rows' price
             length = cache.length + len(known)
             generation.team.read(generation.context, length, self._budget.prices(1, [length]))
         path = []

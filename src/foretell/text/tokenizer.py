@@ -20,11 +20,13 @@ class Tokenizer:
                 raise ForetellError(f"{name} has no tokenizer files")
 
     @staticmethod
-    def load(folder: Folder) -> "Tokenizer":
+    def load(folder: Folder, config: Any = None) -> "Tokenizer":
         from transformers import AutoTokenizer
 
         with explained(f"cannot load the tokenizer of {folder.name}"):
-            inner = AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+            inner = AutoTokenizer.from_pretrained(
+                folder.path, config=config, trust_remote_code=False
+            )
         return Tokenizer(folder.name, inner)
 
     @property

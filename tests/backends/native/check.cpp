@@ -18,7 +18,7 @@ namespace {
 constexpr int kHidden = 72, kInner = 300, kHeads = 4, kDim = 20, kVocabulary = 101;
 constexpr std::pair<Format, double> kTolerances[] = {
     {Format::f32, 1e-5},  {Format::f16, 1e-3},  {Format::bf16, 6e-3},
-    {Format::int8, 2e-2}, {Format::int4, 0.15},
+    {Format::int8, 2e-2}, {Format::int4, 0.15}, {Format::compact, 6e-3},
 };
 
 int failures = 0;

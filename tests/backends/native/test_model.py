@@ -68,6 +68,24 @@ def test_sixteen_bit_files_are_read_exactly(tmp_path, instruction_set, dtype, fo
     assert np.abs(logits - tiny.reference_logits(built, TOKENS)).max() < 1e-4
 
 
+def test_compact_storage_gives_the_same_bits_from_fewer_bytes(tmp_path, monkeypatch):
+    built = tiny.model(hidden_size=192, intermediate_size=320)
+    with torch.no_grad():  # weights that do not fit, and groups at both ends of the range
+        awkward = built.model.layers[0].mlp.down_proj.weight
+        awkward[0, :4] = torch.tensor([0.0, -0.0, 1e-30, -900])
+        awkward[32:64] *= 1e-36
+        built.lm_head.weight[32:64] *= 1e36
+    folder = tiny.save(built, tmp_path, torch.bfloat16)
+    compact = load(folder)
+    monkeypatch.setenv("FORETELL_COMPACT", "0")
+    ordinary = load(folder)
+    logits = [tiny.chain_logits(model, TOKENS) for model in (compact, ordinary)]
+    assert np.isfinite(logits[0]).all()
+    assert logits[0].tobytes() == logits[1].tobytes()
+    shrinks = compact.weights.processor.instruction_set == "avx512"
+    assert (compact.weight_bytes < 0.82 * ordinary.weight_bytes) == shrinks
+
+
 def test_chosen_layers_equal_a_model_built_from_them(target):
     built = tiny.model()
     del built.model.layers[1]

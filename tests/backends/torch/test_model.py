@@ -39,7 +39,7 @@ def built(request):
 
 def test_speculation_gives_the_tokens_of_transformers(built):
     expected = tiny.reference_tokens(built, PROMPT, 40, eos_token_id=None)
-    small = DraftModel(tiny.blurred(built), tokenizer=tiny.tokenizer(), gamma=12)
+    small = DraftModel(tiny.blurred(built, 0.15), tokenizer=tiny.tokenizer(), gamma=12)
     with held(built) as llm:
         assert llm.backend == "torch"
         for draft in (

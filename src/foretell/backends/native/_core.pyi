@@ -14,6 +14,7 @@ class Format(enum.Enum):
     bf16 = 2
     int8 = 3
     int4 = 4
+    compact = 5
 
 class Filter:
     def __init__(self, temperature: float, top_k: int, top_p: float, min_p: float) -> None: ...

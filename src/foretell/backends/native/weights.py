@@ -1,6 +1,7 @@
 """A checkpoint's tensors, packed for the engine."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ Modules = tuple[str, ...]  # the modules that one matrix is made of
 def pack(processor: _core.Processor, parts: Sequence[NDArray[Any]], format: str) -> _core.Matrix:
     if len({part.dtype for part in parts}) > 1:
         parts = [part.astype(np.float32) for part in parts]
+    if format == "bf16" and os.environ.get("FORETELL_COMPACT") != "0":
+        format = "compact"  # the same bits in less memory, where the instruction set has it
     raw = [np.ascontiguousarray(part).view(np.uint8) for part in parts]
     return _core.Matrix(processor, raw, _SOURCES[parts[0].dtype.name], _core.Format[format])
 

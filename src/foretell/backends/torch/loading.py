@@ -1,5 +1,6 @@
 """Checkpoints and users' own objects, as transformers models."""
 
+import logging
 import math
 from typing import Any
 
@@ -11,6 +12,12 @@ from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.core.errors import ForetellError, explained
 
 _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+
+
+# Whatever in transformers' report matters is raised below, in one line.
+logging.getLogger("transformers.modeling_utils").addFilter(
+    lambda record: "LOAD REPORT" not in str(record.msg)
+)
 
 
 def has_cuda() -> bool:
@@ -37,8 +44,10 @@ def load_module(checkpoint: Checkpoint, device: str, weights: str | None) -> Any
     if device == "cpu":
         check_memory(name, count * dtype.itemsize)
     with explained(f"cannot load the {checkpoint.quantization or 'stored'} weights of {name}"):
-        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder.path,
+            config=config,
+            generation_config=transformers.GenerationConfig(),  # sampling is not left to it
             dtype=dtype if weights else "auto",
             device_map=device,
             use_safetensors=True,
@@ -46,6 +55,7 @@ def load_module(checkpoint: Checkpoint, device: str, weights: str | None) -> Any
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    module, report = loaded
     if missing := report["missing_keys"]:
         raise ForetellError(f"{name} lacks the tensor {min(missing)}")
     for tensor, stored, wanted in report["mismatched_keys"]:

@@ -74,7 +74,9 @@ class TorchModel:
     def _run(self, cache: Cache, tree: Tree, scored: int) -> torch.Tensor:
         assert isinstance(cache, TorchCache)
         parents = [*cache.parents, *tree.parents]
-        inputs: dict[str, Any] = {"past_key_values": cache.inner, "use_cache": True}
+        inputs: dict[str, Any] = {"use_cache": True}
+        # transformers is renaming this argument, and warns at the old name where it has the new.
+        inputs["cache" if "cache" in self._arguments else "past_key_values"] = cache.inner
         if "logits_to_keep" in self._arguments:
             inputs["logits_to_keep"] = scored
         if self.windows and parents != list(range(-1, len(parents) - 1)):

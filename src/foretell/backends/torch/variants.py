@@ -54,7 +54,7 @@ def _keep_layers(module: Any, name: str, layers: LayerChoice) -> None:
         part for part in module.get_decoder().modules() if isinstance(part, torch.nn.ModuleList)
     )
     stack = next((part for part in lists if len(part) == count), None)
-    if stack is None or getattr(config, "num_kv_shared_layers", 0):
+    if stack is None or getattr(config, "num_kv_shared_layers", False):
         raise ForetellError(f"{name} has no plain stack of layers, so none can be skipped")
     for index in reversed(range(count)):
         if index not in kept:
