@@ -155,7 +155,6 @@ struct Bf16 : Sized<kGroup * kPanel * 2> {
       Floats weights[Vectors];
       FORETELL_EACH(v, Vectors) weights[v] = Floats(load<Words>(pairs + v * sizeof(Words)) << 16);
       add_outer(sums, weights, inputs, k);
-      asm volatile("" ::: "memory");  // load the pairs again: holding them would spill a sum
       FORETELL_EACH(v, Vectors) {
         weights[v] = Floats(load<Words>(pairs + v * sizeof(Words)) & 0xffff0000u);
       }

@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr size_t kPrefetchBytes = 4096;  // covers memory's latency at one core's bandwidth
+constexpr size_t kPrefetchBytes = 8192;  // covers memory's latency at one core's bandwidth
 
 size_t group_bytes(Format format) {
   return with_format(format, [](auto weights) { return size_t(weights.kBytes); });

@@ -1,13 +1,14 @@
 """Token recycling: what the target itself recently thought would follow a token."""
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 from foretell.core.protocols import Ranking
 from foretell.drafters.proposal import Vote
 
 SUCCESSORS = 6
 _MOST_ENTRIES = 50_000  # about 30 MB
+_RECOUNT_ROWS = 64
 _TRUST = {1: 0.45, 2: 0.7}  # by tokens of context: the chance that a recorded successor follows
 
 
@@ -16,6 +17,9 @@ class SuccessorTable:
 
     def __init__(self) -> None:
         self._successors = OrderedDict[tuple[int, ...], dict[int, float]]()
+        self._favourites = Counter[int]()  # the best token of each row
+        self._common: list[Vote] = []
+        self._rows = 0
 
     def record(self, tail: tuple[int, ...], ranking: Ranking) -> None:
         weights = [math.exp(score - ranking.scores[0]) for score in ranking.scores]
@@ -26,17 +30,21 @@ class SuccessorTable:
             self._successors[tail[-length:]] = _blend(old, fresh) if old else fresh
         while len(self._successors) > _MOST_ENTRIES:
             self._successors.popitem(last=False)
+        self._favourites.update(ranking.tokens[:1])
+        self._rows += 1
+        if self._rows % _RECOUNT_ROWS == 0:
+            commonest = self._favourites.most_common(SUCCESSORS)
+            self._common = [Vote(token, count / self._rows, 0) for token, count in commonest]
 
     def votes(self, tail: tuple[int, ...]) -> list[Vote]:
-        for length in (2, 1):
-            if successors := self._successors.get(tail[-length:]):
-                odds = _TRUST[length] / (1 - _TRUST[length])
-                return [
-                    Vote(token, odds * chance, (length, int(4 * chance**0.5)))
-                    for token, chance in successors.items()
-                    if chance > 0.01
-                ]
-        return []
+        """By the last two tokens if they have been seen; else by one, and the commonest tokens."""
+        length = 2 if tail[-2:] in self._successors else 1
+        odds = _TRUST[length] / (1 - _TRUST[length])
+        return [
+            Vote(token, odds * chance, (length, int(4 * chance**0.5)))
+            for token, chance in self._successors.get(tail[-length:], {}).items()
+            if chance > 0.01
+        ] + (self._common if length == 1 else [])
 
 
 def _blend(old: dict[int, float], fresh: dict[int, float]) -> dict[int, float]:

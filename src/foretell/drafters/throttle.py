@@ -27,7 +27,8 @@ class Throttle:
         """Call it each round. A verified node costs its row, and an accepted one saves a pass."""
         own = [n for n in proposal.nodes[1:] if n.row is not None and n.source in self._sources]
         passes = self._seconds / prices.pass_seconds
-        passes += sum(node in proposal.reached for node in own) + (_ALLOWANCE if passes < 0 else 0)
+        passes += _ALLOWANCE if passes < 0 else 0
+        passes += sum(any(map(node.voted_by, self._sources)) for node in proposal.reached)
         # Rows never take it past the overdraft. Dear rows mean that a chance or a cost was
         # misjudged, which is corrected by now, and a good drafter must not be locked out for that.
         rows = len(own) * proposal.row_seconds / prices.pass_seconds

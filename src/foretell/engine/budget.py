@@ -20,7 +20,9 @@ class Budget:
         self._costs = CostModel()
         self._winning_rounds = 1
         self._speedups: dict[int, float] = {}  # recently, over plain decoding, by batch size
-        self._most_rows = 2  # to draft; it grows with use, so no tree goes far past what is measured
+        self._most_rows = (
+            2  # to draft; it grows with use, so no tree goes far past what is measured
+        )
         self._left_out = 0.0  # the chance of the best node that recent rounds had no room for
 
     def prompt_rows(self, context: int) -> int:

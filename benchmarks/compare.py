@@ -1,0 +1,65 @@
+"""Foretell against OpenVINO GenAI, llama.cpp and transformers, and against its own plain decoding.
+
+Run setup_peers.sh first, and leave the machine alone: all the heats take about an hour on two
+cores. Each heat's figures are added to the results file as it ends.
+"""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from engines import TARGET
+from heats import HEATS, Track
+from race import Case, table
+from transformers import AutoTokenizer
+
+from foretell.bench.cases import WARM_UP, load_cases, spread
+
+# Spec-Bench's other categories are those of MT-Bench, and count as one task.
+TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
+
+
+def main() -> None:
+    heats = {heat.__name__: heat for heat in HEATS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=Path, help="the folder given to setup_peers.sh")
+    parser.add_argument("prompts", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--heats", nargs="*", choices=heats, default=list(heats))
+    parser.add_argument("--per-task", type=int, default=4)
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--results", type=Path, default=Path("results.json"))
+    arguments = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(TARGET)
+
+    def chat(text: str) -> list[int]:
+        messages = [{"role": "user", "content": text}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    rows = load_cases(arguments.prompts, None)
+    chats = spread([row for row in rows if row.task not in TASKS], arguments.per_task)
+    rows = [replace(row, task="chat") for row in chats] + [r for r in rows if r.task in TASKS]
+    rows = spread(rows, arguments.per_task * (len(TASKS) + 1))
+    built_in = {row.task: row.content for row in load_cases(None, None)}
+    tuning = [WARM_UP, *(built_in[task] for task in ("explain", "code", "summarize"))]
+    track = Track(
+        arguments.peers.resolve(),
+        [Case(row.task, chat(row.content)) for row in rows],
+        [Case("built in", chat(text)) for text in tuning],
+        arguments.max_tokens,
+        chat,
+    )
+
+    results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
+    for name in arguments.heats:
+        with track.stack:
+            results[name] = heats[name](track)
+        arguments.results.write_text(json.dumps(results))
+    everyone = {name: own for heat in results.values() for name, own in heat["contenders"].items()}
+    for name, heat in results.items():
+        print(f"\n## {name}\n\n{table(heat, everyone)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,220 @@
+"""Who races whom. The engines of one heat are in memory together, which takes up to 20 GB."""
+
+import colorsys
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from engines import SMALL, TARGET, Engine, LlamaServer, Worker
+from race import Case, Contender, decode_speed, race
+
+ORDINARY = {"FORETELL_COMPACT": "0"}  # "plain" is measured on ordinary 16-bit weights
+AUTO = {"draft": ["auto"]}
+BOTH = "--spec-type draft-simple,ngram-simple"
+
+
+@dataclass
+class Track:
+    """What every heat needs."""
+
+    peers: Path
+    cases: Sequence[Case]
+    tuning: Sequence[Case]  # other prompts: the first warms up, and peers are tuned on the rest
+    count: int  # new tokens
+    chat: Callable[[str], list[int]]
+    stack: ExitStack = field(default_factory=ExitStack)
+
+    def start(self, engine: Engine) -> Engine:
+        return self.stack.enter_context(engine)
+
+    def foretell(self, environment: Mapping[str, str] | None = None, **settings: Any) -> Engine:
+        return self.start(
+            Worker("foretell", environment=environment, **{"model": TARGET} | settings)
+        )
+
+    def openvino(self, *, drafting: bool) -> Engine:
+        model, draft = str(self.peers / "target-ov"), str(self.peers / "draft-ov")
+        python = self.peers / "ov/bin/python"
+        return self.start(
+            Worker("openvino", python, model=model, draft=draft if drafting else None)
+        )
+
+    def transformers(self) -> Engine:
+        return self.start(Worker("transformers", model=TARGET, draft=SMALL))
+
+    def race(self, *contenders: Contender, cases: Sequence[Case] = (), count: int = 0) -> Any:
+        return race(contenders, cases or self.cases, self.tuning[0], count or self.count)
+
+    def trial(self, name: str, engine: Engine, options: Mapping[str, Any]) -> float:
+        engine.run(self.tuning[0].prompt, 4, options)
+        speed = decode_speed([engine.run(case.prompt, 40, options) for case in self.tuning[1:]])
+        print(f"tuning {name} {options}: {speed:.1f} tok/s", file=sys.stderr, flush=True)
+        return speed
+
+    def best_of(self, name: str, engine: Engine, *choices: Mapping[str, Any]) -> Contender:
+        best = max(choices, key=lambda options: self.trial(name, engine, options))
+        return Contender(f"{name} {best}", engine, best, plain=f"{name} plain")
+
+    def best_llama(self, kind: str, *choices: str) -> Contender:
+        def trial(flags: str) -> float:
+            with LlamaServer(self.peers, kind, flags) as server:
+                return self.trial(f"llama.cpp {kind} {flags}", server, {})
+
+        flags = max(choices, key=trial)
+        server = self.start(LlamaServer(self.peers, kind, flags))
+        return Contender(f"llama.cpp {kind} {flags}", server, plain=f"llama.cpp {kind} plain")
+
+
+def llama_drafts(most: int, least_chance: float) -> str:
+    return f"{BOTH} --spec-draft-n-max {most} --spec-draft-p-min {least_chance}"
+
+
+def against(base: str, name: str, engine: Engine, options: Mapping[str, Any]) -> Contender:
+    return Contender(name, engine, options, base=base, plain=base)
+
+
+def random_draft(folder: Path) -> str:
+    import transformers
+
+    if not folder.exists():
+        config = transformers.AutoConfig.from_pretrained(SMALL)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
+    return str(folder)
+
+
+def peers(track: Track) -> Any:
+    llama = track.best_llama(
+        "bf16", llama_drafts(3, 0), llama_drafts(7, 0.4), llama_drafts(15, 0.5)
+    )
+    counts = ({"num_assistant_tokens": count} for count in (3, 5, 7))
+    openvino = track.best_of("OpenVINO", track.openvino(drafting=True), *counts)
+    assisted = [{"assistant": {}}, {"assistant": {"num_assistant_tokens": 5}}]
+    transformers = track.best_of(
+        "transformers", track.transformers(), *assisted, {"prompt_lookup_num_tokens": 10}
+    )
+    plain = Contender("Foretell plain", track.foretell(ORDINARY))
+    for peer in (llama, openvino, transformers):
+        peer.base = plain.name
+    return track.race(
+        plain,
+        against(plain.name, "Foretell", track.foretell(), AUTO),
+        openvino,
+        llama,
+        transformers,
+    )
+
+
+def peers_plain(track: Track) -> Any:
+    return track.race(
+        Contender("OpenVINO plain", track.openvino(drafting=False)),
+        Contender("llama.cpp bf16 plain", track.start(LlamaServer(track.peers, "bf16"))),
+        Contender("transformers plain", track.transformers()),
+    )
+
+
+def drafts(track: Track) -> Any:
+    ordinary, default, warm = track.foretell(ORDINARY), track.foretell(), {"temperature": 0.7}
+    useless = {"draft": [random_draft(track.peers / "random-draft")]}
+    return track.race(
+        Contender("plain", ordinary),
+        against("plain", "a draft of random weights", ordinary, useless),
+        against("plain", "no draft model", default, {"draft": ["lookup"]}),
+        Contender("plain at 0.7", ordinary, warm),
+        against("plain at 0.7", "default at 0.7", default, AUTO | warm),
+    )
+
+
+def large_draft(track: Track) -> Any:
+    engine = track.foretell(model="HuggingFaceTB/SmolLM2-360M-Instruct")
+    return track.race(
+        Contender("360M plain", engine),
+        against("360M plain", "360M drafted by the 1.7B", engine, {"draft": [TARGET]}),
+    )
+
+
+def quantized(track: Track) -> Any:
+    contenders = []
+    for weights, kind in (("int8", "Q8_0"), ("int4", "Q4_0")):
+        choices = ("--spec-type ngram-simple", llama_drafts(3, 0.4), llama_drafts(7, 0.6))
+        llama, engine = track.best_llama(kind, *choices), track.foretell(weights=weights)
+        plain = Contender(f"{weights} plain", engine, base=llama.name)
+        contenders += [llama, plain, Contender(weights, engine, AUTO, llama.name, plain.name)]
+    return track.race(*contenders)
+
+
+def avx2(track: Track) -> Any:
+    engine = track.foretell({"FORETELL_ISA": "avx2"})
+    return track.race(Contender("AVX2 plain", engine), against("AVX2 plain", "AVX2", engine, AUTO))
+
+
+def rewrite(track: Track) -> Any:
+    """The file is 60 lines of Python's own colorsys module."""
+    lines = inspect.getsource(colorsys).splitlines(keepends=True)
+    start = next(i for i, line in enumerate(lines) if line.startswith("def rgb_to_hls"))
+    source = "".join(lines[start : start + 60])
+    request = "Rename the function _v to _channel in this file. Reply with the whole file."
+    case = Case("rewrite", track.chat(f"{request}\n\n```python\n{source}```"))
+    return track.race(
+        Contender("rewrite plain", track.foretell(ORDINARY)),
+        against(
+            "rewrite plain", "rewrite with prediction", track.foretell(), {"prediction": source}
+        ),
+        cases=[case],
+        count=900,
+    )
+
+
+def contexts(track: Track) -> Any:
+    """The benchmark's own prompts, run together and cut to length, are the document."""
+    text = [token for case in track.cases for token in case.prompt[30:-5]]
+    ask = track.chat("Summarize the texts above in detail.")
+    heats = []
+    for length in (500, 5000):
+        with track.stack:
+            case = Case("long", [*text[-(length - len(ask)) :], *ask])
+            engine, plain = track.foretell(), f"plain at {length}"
+            drafted = against(plain, f"default at {length}", engine, AUTO)
+            heats.append(track.race(Contender(plain, engine), drafted, cases=[case]))
+    return heats[0] | {"contenders": heats[0]["contenders"] | heats[1]["contenders"]}
+
+
+def recipes(track: Track) -> Any:
+    """The four classic recipes: native, on the torch back end, and in transformers."""
+    constant = {"num_assistant_tokens_schedule": "constant"}
+    warm = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
+    four = constant | {"num_assistant_tokens": 4, "assistant_confidence_threshold": 0}
+    gated = constant | {"num_assistant_tokens": 15, "assistant_confidence_threshold": 0.5}
+    theirs = {
+        "sampling": {"assistant": four, "do_sample": True, **warm},
+        "confidence": {"assistant": gated},
+        "early exit": {"assistant_early_exit": 12, **four},
+        "lookup": {"prompt_lookup_num_tokens": 3, "max_matching_ngram_size": 2},
+    }
+    reference = track.transformers()
+    contenders = [Contender("transformers, plain", reference)]
+    for recipe, options in theirs.items():
+        contenders.append(
+            against(contenders[0].name, f"transformers, {recipe}", reference, options)
+        )
+    for backend in ("native", "torch"):
+        small = {"model": SMALL, "backend": backend}
+        ours = {
+            "sampling": {"draft": [small | {"gamma": 4}], "verify": "rejection", **warm},
+            "confidence": {"draft": [small | {"gamma": 15, "confidence": 0.5}]},
+            "early exit": {"draft": [{"model": "self", "exit_layer": 12, "gamma": 4}]},
+            "lookup": {"draft": [{"ngram": 2, "length": 3}]},
+        }
+        engine, plain = track.foretell(ORDINARY, backend=backend), f"{backend}, plain"
+        contenders.append(Contender(plain, engine))
+        contenders += [against(plain, f"{backend}, {r}", engine, o) for r, o in ours.items()]
+    for contender in contenders:
+        contender.plain = None if "sampling" in contender.name else contender.plain
+    return track.race(*contenders, cases=track.tuning[1:], count=40)
+
+
+HEATS = (peers, peers_plain, drafts, large_draft, quantized, avx2, rewrite, contexts, recipes)

@@ -1,0 +1,93 @@
+"""Contenders take turns on each prompt, so that the machine's drift falls on all alike."""
+
+import statistics
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from engines import THREADS, Answer, Engine
+
+from foretell.backends.native.model import new_processor
+
+
+class Case(NamedTuple):
+    task: str
+    prompt: list[int]
+
+
+@dataclass
+class Contender:
+    name: str
+    engine: Engine
+    options: Mapping[str, Any] = field(default_factory=dict)
+    base: str | None = None  # the contender that its speed is compared with
+    plain: str | None = None  # the contender whose text it should equal
+    answers: list[Answer] = field(default_factory=list)
+
+    def run(self, case: Case, count: int) -> Answer:
+        time.sleep(0.05)  # the last engine's threads stop spinning
+        return self.engine.run(case.prompt, count, self.options)
+
+
+def decode_speed(answers: Iterable[Answer]) -> float:
+    pairs = [(len(a.tokens) - 1, a.seconds - a.first_seconds) for a in answers]
+    return sum(tokens for tokens, _ in pairs) / sum(seconds for _, seconds in pairs)
+
+
+def race(
+    contenders: Sequence[Contender], cases: Sequence[Case], warm_up: Case, count: int
+) -> dict[str, Any]:
+    processor, bandwidths = new_processor(THREADS), []
+    for contender in contenders:
+        contender.run(warm_up, 24)
+    for number, case in enumerate(cases, 1):
+        print(f"prompt {number} of {len(cases)}", file=sys.stderr, flush=True)
+        for contender in contenders:
+            contender.answers.append(contender.run(case, count))
+        bandwidths.append(processor.bandwidth(512 << 20, 6))
+    return {
+        "bandwidth": statistics.median(bandwidths),
+        "contenders": {each.name: _figures(each, cases) for each in contenders},
+    }
+
+
+def _figures(contender: Contender, cases: Sequence[Case]) -> dict[str, Any]:
+    answers = contender.answers
+    by_task: dict[str, list[Answer]] = {}
+    for case, answer in zip(cases, answers, strict=True):
+        by_task.setdefault(case.task, []).append(answer)
+    return {
+        "base": contender.base,
+        "plain": contender.plain,
+        "decode": decode_speed(answers),
+        "decode_by_task": {task: decode_speed(own) for task, own in by_task.items()},
+        "prompt": sum(len(case.prompt) for case in cases) / sum(a.first_seconds for a in answers),
+        "request_seconds": statistics.mean(answer.seconds for answer in answers),
+        "peak_bytes": contender.engine.peak_bytes(),
+        "tokens": [answer.tokens for answer in answers],
+    }
+
+
+def table(heat: Mapping[str, Any], everyone: Mapping[str, Any]) -> str:
+    """`everyone` has the contenders of all heats: a text may be compared across them."""
+    lines = [
+        "| Contender | Decode tok/s | Over its base | Worst task | Prompt tok/s | Request s "
+        "| Peak GB | Same text |",
+        "|---" * 8 + "|",
+    ]
+    for name, own in heat["contenders"].items():
+        over = worst = same = ""
+        if base := heat["contenders"].get(own["base"]):
+            over = f"{own['decode'] / base['decode']:.2f}x"
+            tasks = own["decode_by_task"].items()
+            worst = f"{min(speed / base['decode_by_task'][task] for task, speed in tasks):.2f}x"
+        if plain := everyone.get(own["plain"]):
+            pairs = list(zip(own["tokens"], plain["tokens"], strict=True))
+            same = f"{sum(first == second for first, second in pairs)}/{len(pairs)}"
+        lines.append(
+            f"| {name} | {own['decode']:.1f} | {over} | {worst} | {own['prompt']:.0f} "
+            f"| {own['request_seconds']:.2f} | {own['peak_bytes'] / 1e9:.1f} | {same} |"
+        )
+    return "\n".join([*lines, f"\nMemory bandwidth: {heat['bandwidth'] / 1e9:.0f} GB/s"])
