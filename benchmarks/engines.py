@@ -94,9 +94,11 @@ class Server(Engine):
 
 
 class LlamaServer(Server):
-    def __init__(self, peers: Path, kind: str, flags: str = "", slots: int = 1) -> None:
+    def __init__(
+        self, peers: Path, kind: str, flags: str = "", slots: int = 1, context: int = 2048
+    ) -> None:
         command = [peers / "llama.cpp/build/bin/llama-server", "-m", peers / f"target-{kind}.gguf"]
-        command += ["-t", THREADS, "-c", 2048 * slots, "-np", slots, "--cache-ram", 0]
+        command += ["-t", THREADS, "-c", context * slots, "-np", slots, "--cache-ram", 0]
         if "draft-simple" in flags:
             command += ["-md", peers / "draft-Q8_0.gguf"]
         super().__init__([*command, *flags.split()])

@@ -123,6 +123,9 @@ def drafts(track: Track) -> Any:
     return track.race(
         Contender("plain", ordinary),
         against("plain", "a draft of random weights", ordinary, useless),
+        # The default's drafters in the other order: a team of its own, which the run at 0.7 cannot
+        # learn this prompt's answer from.
+        against("plain", "default", default, {"draft": ["lookup", SMALL]}),
         against("plain", "no draft model", default, {"draft": ["lookup"]}),
         Contender("plain at 0.7", ordinary, warm),
         against("plain at 0.7", "default at 0.7", default, AUTO | warm),

@@ -55,6 +55,8 @@ Linear::Linear(std::shared_ptr<Matrix> weights, std::vector<float> biases,
 }
 
 void Multiplier::multiply(const Matrix& matrix, const float* bias, int count, Rows out, bool add) {
+  require(matrix.format != Format::compact || processor_.kernels.compact,
+          "a matrix was packed for another instruction set");
   Product product{matrix.format,
                   matrix.panels().data(),
                   encoded_.data(),

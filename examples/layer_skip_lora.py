@@ -14,7 +14,9 @@ parser.add_argument("--adapter", help="a PEFT LoRA for the draft")
 arguments = parser.parse_args()
 
 lines = arguments.questions.read_text(encoding="utf-8-sig").split("\n")
-chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines if line.strip()]
+chats = [
+    [{"role": "user", "content": json.loads(line)["question"]}] for line in lines if line.strip()
+]
 draft = foretell.DraftModel("self", skip_layers=arguments.skip, adapter=arguments.adapter, gamma=4)
 with foretell.load(arguments.model, draft=draft) as llm:
     stats = [out.stats for out in llm.generate_many(chats, max_tokens=96, temperature=0)]

@@ -13,5 +13,7 @@ chat = [{"role": "user", "content": f"Correct the spelling in this sentence:\n\n
 with foretell.load(model, draft=None) as llm:
     for draft in (None, foretell.Lookup(ngram=2, length=3)):
         out = llm.generate(chat, max_tokens=60, ignore_eos=True, draft=draft)
-        print(f"{draft}: {out.stats.decode_seconds:.2f} s, {out.stats.tokens_per_second:.1f} tokens/s")
+        print(
+            f"{draft}: {out.stats.decode_seconds:.2f} s, {out.stats.tokens_per_second:.1f} tokens/s"
+        )
 print(f"{out.text!r}\n{out.stats.accepted} of {out.stats.drafted} drafted tokens accepted")

@@ -113,7 +113,7 @@ class Scripted(Drafter):
             node, future = proposal.root, [*self._truth[proposal.length :], *[0] * 99]
             for letter, right in zip(next(self._patterns), future, strict=False):
                 token = right if letter == "r" else (right + 1) % SIZE
-                proposal.vote(node, "script", [Vote(token, 1.0, None)])
+                proposal.vote(node, "script", [Vote(token, 1.0, None)], keep=True)
                 if not (node := node.children.get(token)):
                     break
                 node.required = True

@@ -12,13 +12,17 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
-def test_each_example_has_guesses_accepted_and_rejected(script, target, draft, tmp_path, monkeypatch, capsys):
+def test_each_example_has_guesses_accepted_and_rejected(
+    script, target, draft, tmp_path, monkeypatch, capsys
+):
     (tmp_path / "questions.jsonl").write_text('{"question": "What is 6 times 7?"}\n')
     lora = peft.LoraConfig(r=2, target_modules=["q_proj"])
     peft.get_peft_model(tiny.model(), lora).save_pretrained(tmp_path)
     skipping = [tmp_path / "questions.jsonl", "--model", target, "--skip", 2, "--adapter", tmp_path]
     arguments = {"prompt_lookup": [tiny.SMOL], "layer_skip_lora": skipping}
-    monkeypatch.setattr(sys, "argv", list(map(str, [script, *arguments.get(script.stem, [target, draft])])))
+    monkeypatch.setattr(
+        sys, "argv", list(map(str, [script, *arguments.get(script.stem, [target, draft])]))
+    )
     runpy.run_path(str(script))
     accepted, drafted = map(int, re.findall(r"(\d+) of (\d+)", capsys.readouterr().out)[-1])
     assert 0 < accepted < drafted

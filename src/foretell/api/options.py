@@ -12,6 +12,7 @@ from foretell.core import checks
 from foretell.core.errors import ForetellError
 from foretell.core.sampling import Sampling
 from foretell.engine.request import Request
+from foretell.text.grammar import Grammars
 from foretell.text.tokenizer import Message, Prompt, Tokenizer
 
 MOST_TOP_LOGPROBS = 100
@@ -38,6 +39,7 @@ class Options(TypedDict, total=False):
     top_logprobs: int
     trace: bool
     chat_template_kwargs: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | None
     prediction: str | None
     verify: Literal["match", "rejection"]
     draft: Draft
@@ -52,11 +54,13 @@ class Reader:
     context: int
     ends: frozenset[int]
     generation_config: Mapping[str, Any]
+    grammars: Grammars
 
-    def read(self, prompt: Prompt, options: Options) -> Request:
+    def read(self, prompt: Prompt, options: Options, begun: str = "") -> Request:
+        """`begun` starts a chat's answer on the model's behalf."""
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        tokens = self._tokens(prompt, options.get("chat_template_kwargs") or {})
+        tokens = self._tokens(prompt, options.get("chat_template_kwargs") or {}, begun)
         room = self.context - len(tokens)
         seed = checks.optional_integer("seed", options.get("seed"), -(2**63), 2**64 - 1)
         top = checks.integer("top_logprobs", options.get("top_logprobs", 0), 0, MOST_TOP_LOGPROBS)
@@ -75,9 +79,10 @@ class Reader:
             logprobs=bool(options.get("logprobs") or top),
             top_logprobs=top,
             trace=bool(options.get("trace")),
+            grammar=self.grammars.compile(options.get("response_format")),
         )
 
-    def _tokens(self, prompt: Prompt, variables: Mapping[str, Any]) -> tuple[int, ...]:
+    def _tokens(self, prompt: Prompt, variables: Mapping[str, Any], begun: str) -> tuple[int, ...]:
         if not isinstance(variables, Mapping):
             raise checks.refusal("chat_template_kwargs", "a dictionary", variables)
         tokens: Sequence[object]
@@ -85,7 +90,7 @@ class Reader:
             tokens = self._encode("prompt", prompt, special=True) if prompt else []
         elif _is_chat(prompt):  # the template writes any start token itself
             text = self.tokenizer.render_chat(cast(Sequence[Message], prompt), variables)
-            tokens = self._encode("prompt", text, special=False)
+            tokens = self._encode("prompt", text + begun, special=False)
         elif isinstance(prompt, list | tuple | range | np.ndarray):
             tokens = list(prompt)
         else:

@@ -13,8 +13,10 @@ from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model
 from foretell.core.results import Piece, Result
 from foretell.engine.generation import Generation
+from foretell.engine.request import Request
 from foretell.engine.round import Loop
 from foretell.engine.scheduler import Job, Scheduler
+from foretell.text.grammar import Grammars
 from foretell.text.tokenizer import Prompt
 
 
@@ -43,6 +45,7 @@ class Runtime:
             max_context or target.context,
             source.end_tokens,
             source.generation_config,
+            Grammars(source.tokenizer, target.vocab_size, source.end_tokens),
         )
         cache_bytes = sharing.cache_bytes if sharing.across_requests else 0
         self.teams = Teams(models, cache_bytes, shared=sharing.across_requests)
@@ -54,9 +57,11 @@ class Runtime:
             Loop(target, PrefixCache(target, cache_bytes)), sharing.max_batch
         )
 
-    def job(self, prompt: Prompt, options: Options, choice: int = 0) -> Job:
+    def job(self, prompt: Prompt, options: Options) -> Job:
         """Checked and ready to submit."""
-        request = replace(self.reader.read(prompt, options), choice=choice)
+        return self.job_for(self.reader.read(prompt, options), options)
+
+    def job_for(self, request: Request, options: Options) -> Job:
         parts = self.teams.resolve(options["draft"]) if "draft" in options else self.draft
         if request.rejection and sum(isinstance(part, DraftModel) for part in parts) > 1:
             raise ForetellError('verify="rejection" takes at most one draft model')
@@ -70,11 +75,14 @@ class Runtime:
             if piece.result:
                 return
 
+    def result(self, job: Job) -> Result:
+        return next(piece.result for piece in self.pieces(job) if piece.result)
+
     def generate(self, prompts: Iterable[Prompt], options: Options) -> list[Result]:
         jobs = [self.job(prompt, options) for prompt in prompts]
         try:
             self.scheduler.submit(jobs)
-            return [piece.result for job in jobs for piece in self.pieces(job) if piece.result]
+            return list(map(self.result, jobs))
         finally:
             self.scheduler.cancel(jobs)
 

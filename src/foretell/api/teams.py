@@ -15,6 +15,7 @@ from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model
 from foretell.drafters.copying import CopyDrafter
 from foretell.drafters.drafter import Drafter
+from foretell.drafters.forced import ForcedDrafter
 from foretell.drafters.lookup import LookupDrafter
 from foretell.drafters.model import ModelDrafter
 from foretell.drafters.prediction import PredictionDrafter
@@ -59,7 +60,7 @@ class Teams:
             if parts not in self._teams:
                 cheapest_first = sorted(parts, key=lambda part: isinstance(part, DraftModel))
                 self._teams[parts] = Team(
-                    [PredictionDrafter(), *map(self._drafter, cheapest_first)]
+                    [ForcedDrafter(), PredictionDrafter(), *map(self._drafter, cheapest_first)]
                 )
             return self._teams[parts]
 

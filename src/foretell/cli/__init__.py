@@ -7,15 +7,17 @@ from typing import Annotated
 import typer
 
 from foretell import __version__
+from foretell.cli.batch import batch
 from foretell.cli.bench import bench
 from foretell.cli.chat import chat
 from foretell.cli.flags import expanded
 from foretell.cli.run import run
+from foretell.cli.serve import serve
 from foretell.cli.terminal import NoteHandler, note
 from foretell.core.errors import ForetellError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, chat, bench):
+for command in (run, chat, bench, batch, serve):
     app.command()(expanded(command))
 
 

@@ -5,7 +5,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -16,13 +16,16 @@ from foretell.api.llm import DEFAULT_MODEL, load_models
 from foretell.api.options import Options
 from foretell.api.runtime import Runtime, Sharing
 from foretell.api.siblings import sibling_of
+from foretell.backends.machine import default_threads
 from foretell.cli.terminal import note
+from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained
 from foretell.text.prompts import as_prompt, read_text
 from foretell.text.tokenizer import Message, Prompt
 
 DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
 DraftFlag = Annotated[str, Option(help=DRAFT_HELP)]
+MaxBatchFlag = Annotated[int, Option(min=1, max=1024, help="Requests in one pass.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -130,6 +133,7 @@ class SamplingFlags:
     logit_bias: Annotated[str | None, Option(help='JSON, such as {"42": -5}.')] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False
     chat_template_kwargs: Annotated[str | None, Option(help="JSON for the template.")] = None
+    response_format: Annotated[str | None, Option(help="JSON, as in the OpenAI API.")] = None
     prediction: Annotated[Path | None, Option(help="A file that the answer will resemble.")] = None
     verify: Annotated[str, Option(help="match or rejection.")] = "match"
 
@@ -138,12 +142,28 @@ class SamplingFlags:
         if self.logit_bias:
             with explained("--logit-bias takes a JSON object from token ids to numbers"):
                 options["logit_bias"] = {int(k): v for k, v in json.loads(self.logit_bias).items()}
-        if self.chat_template_kwargs:
-            with explained("--chat-template-kwargs takes a JSON object"):
-                options["chat_template_kwargs"] = json.loads(self.chat_template_kwargs)
+        for name in options.keys() & {"chat_template_kwargs", "response_format"}:
+            with explained(f"--{name.replace('_', '-')} takes a JSON object"):
+                options[name] = json.loads(options[name])
         if self.prediction:
             options["prediction"] = read_text(self.prediction)
         return cast(Options, options)
+
+
+@dataclass(frozen=True)
+class RayFlags:
+    ray: Annotated[str | None, Option(help="A running Ray cluster: its address, or auto.")] = None
+    replicas: Annotated[int, Option(min=1, help="Copies of the model on that cluster.")] = 1
+
+    def place(self, target: ModelFlags) -> tuple[Cluster | None, ModelFlags]:
+        """A replica reserves a core for each thread, and by default has as many as this machine."""
+        if self.ray is None:
+            if self.replicas > 1:
+                raise ForetellError("--replicas needs --ray")
+            return None, target
+        threads = default_threads() if target.threads is None else target.threads
+        cluster = Cluster(self.ray, self.replicas, threads, int(target.device.startswith("cuda")))
+        return cluster, replace(target, threads=threads)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from foretell.core.protocols import Grammar
 from foretell.core.sampling import Sampler
 
 
@@ -16,6 +17,7 @@ class Context:
     ratio_test: bool = False  # a model drafter samples its tokens, for the rejection rule
     traced: bool = False
     prediction: tuple[int, ...] = ()
+    grammar: Grammar | None = None
     passes: int = 0  # of the target, after the prompt's
 
     # The rejection rule's three sources of chance must be independent, within a round and

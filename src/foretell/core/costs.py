@@ -1,6 +1,7 @@
 """What a model's pass costs on this machine, learned while it runs."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +11,24 @@ Doubles = NDArray[np.float64]
 # The cost is linear in rows between these counts, and beyond the last.
 _KNOTS = np.array([1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96])
 _SPANS = np.append(np.diff(_KNOTS), np.inf)
+_ONES = np.ones(3 + len(_KNOTS))
 _NOISE = 0.08  # of one timing
 _DRIFT = 0.03  # of the machine's speed, from one pass to the next
 
 
-def _features(rows: NDArray[np.int64], contexts: Sequence[int]) -> Doubles:
+@lru_cache(maxsize=1024)
+def _row_terms(rows: int, more: int) -> Doubles:
     """[row count][term]: a fixed part, the cache read, the attention, then each span's rows."""
-    read = sum(contexts) / 1000
-    features = np.empty((len(rows), 3 + len(_KNOTS)))
-    features[:, :2] = 1, read
-    features[:, 2] = rows * read / len(contexts)
-    features[:, 3:] = np.clip(rows[:, None] - _KNOTS, 0, _SPANS)
-    return features
+    counts = np.arange(rows, rows + more + 1)[:, None]
+    return np.hstack([np.ones((more + 1, 2)), counts, np.clip(counts - _KNOTS, 0, _SPANS)])
+
+
+def _context_factors(contexts: Sequence[int]) -> Doubles:
+    """What multiplies each term, over caches of these lengths."""
+    factors = _ONES.copy()
+    factors[1] = read = sum(contexts) / 1000
+    factors[2] = read / len(contexts)
+    return factors
 
 
 def _prior() -> tuple[Doubles, Doubles]:
@@ -42,14 +49,12 @@ class CostModel:
         self._terms, self._covariance = _prior()
         self._wander = self._covariance / 2000
         self._unit = 1.0  # seconds
+        self._prices = self._terms  # in seconds
         self._stalled = False
 
     def curve(self, rows: int, more: int, contexts: Sequence[int]) -> Doubles:
         """Seconds for `rows`, `rows` + 1, ... `rows` + `more`, over caches of these lengths."""
-        terms = np.maximum(self._terms, 0.001 * abs(self._terms[0]))  # no row is quite free
-        return np.asarray(
-            _features(np.arange(rows, rows + more + 1), contexts) @ terms * self._unit
-        )
+        return _row_terms(rows, more) @ (self._prices * _context_factors(contexts))
 
     def seconds(self, rows: int, contexts: Sequence[int]) -> float:
         return float(self.curve(rows, 0, contexts)[0])
@@ -66,7 +71,7 @@ class CostModel:
         return count, float(profits[count])
 
     def record(self, rows: int, contexts: Sequence[int], seconds: float) -> None:
-        features = _features(np.array([rows]), contexts)[0]
+        features = _row_terms(rows, 0)[0] * _context_factors(contexts)
         ratio = seconds / self.seconds(rows, contexts)
         familiar = rows <= self.most_rows
         stalled = familiar and ratio > 3
@@ -86,7 +91,7 @@ class CostModel:
         self._stalled = stalled and not self._stalled
 
     def _update(self, features: Doubles, cost: float, *, familiar: bool) -> None:
-        self._covariance += _DRIFT**2 * np.outer(self._terms, self._terms) + self._wander
+        self._covariance += self._terms[:, None] * (_DRIFT**2 * self._terms) + self._wander
         expected = float(features @ self._terms)
         leverage = self._covariance @ features
         variance = float(features @ leverage) + (_NOISE * max(min(cost, expected), 1e-3)) ** 2
@@ -94,4 +99,6 @@ class CostModel:
         if familiar:  # then a slow pass is more likely a hiccup than news
             error = min(error, 2 * variance**0.5)
         self._terms += leverage * (error / variance)
-        self._covariance -= np.outer(leverage, leverage) / variance
+        self._covariance -= leverage[:, None] * (leverage / variance)
+        least = 0.001 * abs(self._terms[0])  # no row is quite free
+        self._prices = self._unit * np.maximum(self._terms, least)

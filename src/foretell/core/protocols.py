@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from foretell.core.sampling import Draw, Floats
 from foretell.core.tree import Tree
 
@@ -45,6 +48,21 @@ class Logits(Protocol):
 
     def distribution(self, row: int, draw: Draw) -> Floats:
         """The chance that the draw gives each token of the vocabulary."""
+
+
+class Grammar(Protocol):
+    """Which tokens may come next in one output."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing more may follow."""
+
+    def forbidden(self) -> NDArray[np.bool_]: ...
+
+    def forced(self) -> list[int]:
+        """Tokens that spell the only text that can come next."""
+
+    def advance(self, token: int) -> None: ...
 
 
 class Step(NamedTuple):

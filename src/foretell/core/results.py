@@ -8,7 +8,13 @@ FinishReason = Literal["stop", "length"]
 Verdict = Literal["accepted", "rejected", "unreached"]
 
 TARGET = "target"  # the source of a token that no drafter supplied
-TINTS = {"model": "#2e9e44", "lookup": "#2f7fe0", "recycled": "#12a0a8", "prediction": "#b55ad6"}
+TINTS = {
+    "grammar": "#d08a1d",
+    "model": "#2e9e44",
+    "lookup": "#2f7fe0",
+    "recycled": "#12a0a8",
+    "prediction": "#b55ad6",
+}
 
 
 def ratio(top: float, bottom: float) -> float | None:

@@ -52,6 +52,7 @@ class Draw:
     bias: Edit | None = None
     repeated: Ids | None = None  # the repetition penalty applies once to each
     penalty: Edit | None = None
+    forbidden: NDArray[np.bool_] | None = None  # for each token, by a grammar
 
 
 GREEDY = Draw()

@@ -43,7 +43,7 @@ class LookupDrafter(Drafter):
         if self._throttle.available(prices) > 0:
             with self._throttle.charged():
                 for proposal in proposals:
-                    self._grow(proposal, prices.floor)
+                    self._grow(proposal, min(2 * prices.floor, (1 + prices.floor) / 2))
         return False  # it has gone as far as it can, and no drafter before it needs another turn
 
     def observe(self, proposal: Proposal, logits: Logits, prices: Prices) -> None:
@@ -69,6 +69,7 @@ class LookupDrafter(Drafter):
         return self._states[context]
 
     def _grow(self, proposal: Proposal, floor: float) -> None:
+        """`floor` lies above the budget's, since a node's children are less likely than it is."""
         state = self._state(proposal.context)
         state.index.add(proposal.context.tokens, state.index.size)
         for node in proposal.nodes:  # which grows as it goes

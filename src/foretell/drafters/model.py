@@ -190,7 +190,7 @@ class ModelDrafter(Drafter):
                     continue
                 if context.ratio_test:
                     node.sampled = Sampled(ranking.tokens[0], logits.distribution(row, draws[row]))
-                proposal.vote(node, SOURCE, _votes(ranking)[:1])
+                proposal.vote(node, SOURCE, _votes(ranking)[:1], keep=True)
                 if child := node.children.get(ranking.tokens[0]):
                     child.required |= bool(self._gamma or context.ratio_test)
                     self._tips[context] = child if sure else None

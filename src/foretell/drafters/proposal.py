@@ -8,6 +8,7 @@ from foretell.core.sampling import Floats
 from foretell.drafters.calibration import Calibration
 
 MOST_ROWS = 96  # in a tree whose size the budget chooses
+_NEGLIGIBLE = 0.012
 
 
 class Vote(NamedTuple):
@@ -69,8 +70,11 @@ class Proposal:
         ended = node.path and node.token in self.context.ends
         return len(node.path) < self._room and not ended
 
-    def vote(self, parent: Node, source: str, votes: Iterable[Vote]) -> None:
-        """Add guesses below `parent`. Those that agree become one node, with a noisy-or's odds."""
+    def vote(self, parent: Node, source: str, votes: Iterable[Vote], *, keep: bool = False) -> None:
+        """Add guesses below `parent`. Those that agree become one node, with a noisy-or's odds.
+
+        Hopeless ones are dropped, unless `keep`.
+        """
         if not self.can_extend(parent):
             return
         for token, claimed, kind in votes:
@@ -78,6 +82,8 @@ class Proposal:
                 continue
             node = parent.children.get(token)
             if node is None:
+                if claimed * parent.chance < _NEGLIGIBLE and not keep:
+                    continue
                 node = parent.children[token] = Node(token, (*parent.path, token))
                 self.nodes.append(node)
             odds = self._calibration.odds(source, kind, claimed) + 1e-12
@@ -96,7 +102,7 @@ class Proposal:
         """Add a chain copied from a text whose last `matched` tokens equal the sequence's."""
         chain = [self.root]
         for run, token in enumerate(tokens, matched):
-            self.vote(chain[-1], source, [Vote(token, 0.4 * run**1.3, run.bit_length())])
+            self.vote(chain[-1], source, [Vote(token, 0.4 * run**1.3, run.bit_length())], keep=True)
             if token not in chain[-1].children:
                 break
             chain.append(chain[-1].children[token])

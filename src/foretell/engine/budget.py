@@ -23,7 +23,7 @@ class Budget:
         self._most_rows = (
             2  # to draft; it grows with use, so no tree goes far past what is measured
         )
-        self._left_out = 0.0  # the chance of the best node that recent rounds had no room for
+        self._row_price = 0.0  # in tokens, of one more row in a tree of the recent size
 
     def prompt_rows(self, context: int) -> int:
         """The size of the next chunk of prompt."""
@@ -41,7 +41,7 @@ class Budget:
         next_row = self._row_rate(rate) * (seconds[4] - seconds[0]) / 4
         return Prices(
             rate=rate,
-            floor=max(_LEAST_CHANCE, next_row, 0.6 * self._left_out),
+            floor=max(_LEAST_CHANCE, next_row, 0.6 * self._row_price),
             pass_seconds=seconds[0] / len(contexts),
             row_seconds=(seconds[64] - seconds[0]) / 64,
         )
@@ -57,7 +57,8 @@ class Budget:
         chances = [node.chance for node in optional[: self._most_rows]]
         rate = self._row_rate(prices.rate)
         count, _ = self._costs.best_count(rows + len(required), contexts, chances, rate)
-        self._left_out += 0.3 * (sum(chances[count : count + 1]) - self._left_out)
+        edge = self._costs.curve(rows + len(required) + max(0, count - 1), 3, contexts)
+        self._row_price += 0.3 * (prices.rate * float(edge[3] - edge[0]) / 3 - self._row_price)
         self._most_rows = min(MOST_ROWS, max(self._most_rows, 1 + 3 * count // 2))
         return {*required, *optional[:count]}
 

@@ -1,5 +1,7 @@
 """One request as it runs: its tokens, its text and the rules that end it."""
 
+from typing import NamedTuple
+
 from foretell.core.context import Context
 from foretell.core.protocols import Logits
 from foretell.core.results import FinishReason, Piece, Result, Round
@@ -11,6 +13,11 @@ from foretell.engine.tally import Tally
 from foretell.engine.trace import trace_round
 from foretell.text.stream import TextStream
 from foretell.text.tokenizer import Tokenizer
+
+
+class Score(NamedTuple):
+    logprob: float
+    top: dict[int, float]
 
 
 class Generation:
@@ -29,9 +36,11 @@ class Generation:
             ratio_test=request.rejection and request.sampling.temperature > 0,
             traced=request.trace,
             prediction=request.prediction,
+            grammar=request.grammar() if request.grammar else None,
         )
         self.tally = Tally()
         self.finish_reason: FinishReason | None = None
+        self.prompt_scores: list[Score] = []  # from the prompt's second token on
         self._tokenizer = tokenizer
         continued = request.prompt if request.continues_prompt else ()
         self._stream = TextStream(tokenizer.decode, request.stop, continued)
@@ -49,19 +58,24 @@ class Generation:
         request, context = self.request, self.context
         context.tokens.append(token)
         context.sampler.append(token)
+        if grammar := context.grammar:
+            grammar.advance(token)
         if request.logprobs:
-            count = request.top_logprobs
-            top = logits.rank([row], [GREEDY], count)[0].tokens if count else []
-            own, *others = logits.logprobs(row, [token, *top])
-            self._logprobs.append(own)
-            self._top_logprobs.append(dict(zip(top, others, strict=True)))
+            score = self._score(token, logits, row)
+            self._logprobs.append(score.logprob)
+            self._top_logprobs.append(score.top)
 
         text = "" if token in request.ends else self._stream.push(token)
-        if token in request.ends or self._stream.stopped:
+        if token in request.ends or self._stream.stopped or (grammar and grammar.complete):
             self.finish_reason = "stop"
         elif len(context.tokens) == context.limit:
             self.finish_reason = "length"
         self._texts.append(text + self._stream.flush() if self.finish_reason else text)
+
+    def score_prompt(self, start: int, count: int, logits: Logits) -> None:
+        """The rows are those of `count` prompt tokens from `start` on."""
+        following = enumerate(self.request.prompt[start + 1 : start + 1 + count])
+        self.prompt_scores[start:] = [self._score(token, logits, row) for row, token in following]
 
     def end_round(self, proposal: Proposal, logits: Logits) -> None:
         self.tally.count(proposal)
@@ -83,6 +97,12 @@ class Generation:
             top_logprobs=self._top_logprobs[new] if self.request.top_logprobs else None,
             round=self._trace[-1] if self.request.trace else None,
         )
+
+    def _score(self, token: int, logits: Logits, row: int) -> Score:
+        count = self.request.top_logprobs
+        top = logits.rank([row], [GREEDY], count)[0].tokens if count else []
+        own, *others = logits.logprobs(row, [token, *top])
+        return Score(own, dict(zip(top, others, strict=True)))
 
     def _result(self, finish_reason: FinishReason) -> Result:
         return Result(

@@ -1,7 +1,9 @@
 """What one generation asks for, checked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from foretell.core.protocols import Grammar
 from foretell.core.sampling import Sampling
 
 
@@ -19,4 +21,6 @@ class Request:
     prediction: tuple[int, ...] = ()
     logprobs: bool = False
     top_logprobs: int = 0
+    score_prompt: bool = False  # log-probabilities for the prompt's tokens too
     trace: bool = False
+    grammar: Callable[[], Grammar] | None = None

@@ -86,7 +86,8 @@ class Loop:
             count = len(context.tokens) - cache.length
             if not generation.decoding:
                 room = self._budget.prompt_rows(cache.length) if room is None else room
-                count = min(count, room)
+                # A prompt that is scored leaves its last token to a round of its own.
+                count = min(count - (generation.request.score_prompt and count > 1), room)
                 room -= count
             known = context.tokens[cache.length : cache.length + count]
             complete = cache.length + count == len(context.tokens)
@@ -96,7 +97,10 @@ class Loop:
 
     def _cache_of(self, generation: Generation) -> Cache:
         if generation not in self._caches:
-            self._caches[generation] = self.prefixes.acquire(generation.context.tokens[:-1])
+            skippable = -1
+            if generation.request.score_prompt and not generation.decoding:
+                skippable = len(generation.prompt_scores)
+            self._caches[generation] = self.prefixes.acquire(generation.context.tokens[:skippable])
             if not generation.decoding:
                 generation.tally.cached_tokens = self._caches[generation].length
         return self._caches[generation]
@@ -115,6 +119,8 @@ class Loop:
             if decoding:
                 generation.team.observe(proposal, logits, prices)
                 generation.context.passes += 1
+        elif generation.request.score_prompt:
+            generation.score_prompt(cache.length, len(known), logits)
         cache.keep([*range(len(known)), *path])
 
 
@@ -132,7 +138,8 @@ def _lay_out(turn: _Turn, chosen: Collection[Node]) -> Step:
     tokens, root = list(turn.known), len(turn.known) - 1
     parents = list(range(-1, root))
     if not turn.proposal:
-        return Step(turn.cache, Tree.chain(tokens), 0)
+        scored = len(tokens) if turn.generation.request.score_prompt else 0
+        return Step(turn.cache, Tree.chain(tokens), scored)
     waiting = [(turn.proposal.root, -1)]
     while waiting:
         node, parent = waiting.pop()

@@ -1,5 +1,7 @@
 """Walking a verified tree, which is plain decoding over logits that already exist."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from foretell.core.context import Context
@@ -27,6 +29,8 @@ def walk(generation: Generation, proposal: Proposal, logits: Logits) -> None:
 
 def _next_token(context: Context, logits: Logits, row: int, sampled: Sampled | None) -> int:
     draw = context.sampler.draw()
+    if context.grammar:
+        draw = replace(draw, forbidden=context.grammar.forbidden())
     ranking = logits.rank([row], [draw], 1)[0]
     if not ranking.tokens:
         raise ForetellError("the model's logits are not numbers; its weights may be damaged")

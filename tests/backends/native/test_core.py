@@ -15,16 +15,18 @@ PROCESSOR = new_processor(2)
 REFUSED = (ValueError, TypeError)
 
 
-def linear(outputs, inputs):
-    return _core.Linear(pack(PROCESSOR, [np.ones((outputs, inputs), np.float32)], "f32"), [], [])
+def linear(outputs, inputs, format="f32"):
+    return _core.Linear(pack(PROCESSOR, [np.ones((outputs, inputs), np.float32)], format), [], [])
 
 
-def transformer(heads=2, kv_heads=1, dim=4, layers=1, window=0, norm=8, processor=PROCESSOR):
+def transformer(
+    heads=2, kv_heads=1, dim=4, layers=1, window=0, norm=8, processor=PROCESSOR, format="f32"
+):
     ones = [1.0] * 8
     parts = linear(16, 8), [], [], window, linear(8, 8), ones, linear(10, 8), linear(8, 5)
     shape = _core.Shape(heads, kv_heads, dim, 1e-5, [1.0, 0.1], 1.0, False)
     stack = [_core.Layer(ones, *parts)] * layers
-    return _core.Transformer(processor, shape, stack, [1.0] * norm, linear(9, 8))
+    return _core.Transformer(processor, shape, stack, [1.0] * norm, linear(9, 8, format))
 
 
 def rows(count, width=8):
@@ -101,6 +103,14 @@ def test_threads_that_fight_over_one_cache_leave_it_usable():
         list(pool.map(meddle, range(4)))
     cache.truncate(0)
     assert np.isfinite(model.forward([(cache, [-1], 1)], rows(1))).all()
+
+
+@pytest.mark.skipif(PROCESSOR.instruction_set != "avx512", reason="only it has a format of its own")
+def test_a_matrix_packed_for_another_instruction_set():
+    portable = _core.Processor("portable", 1)
+    model = transformer(processor=portable, format="bf16")
+    with pytest.raises(ValueError, match="another instruction set"):
+        model.forward([(model.new_cache(), [-1], 1)], rows(1))
 
 
 def test_an_instruction_set_can_be_forced(monkeypatch):

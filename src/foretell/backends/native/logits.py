@@ -45,7 +45,9 @@ class NativeLogits:
 
     def _edited(self, row: int, draw: Draw) -> Floats:
         values: Floats = self.values[row]
-        if not (draw.bias or draw.penalty or draw.repeated is not None):
+        if not (
+            draw.bias or draw.penalty or draw.repeated is not None or draw.forbidden is not None
+        ):
             return values
         values = values.copy()
         _apply(draw.bias, values)
@@ -54,4 +56,6 @@ class NativeLogits:
             seen, penalty = values[tokens], draw.sampling.repetition_penalty
             values[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
         _apply(draw.penalty, values)
+        if draw.forbidden is not None:
+            values[draw.forbidden] = -np.inf
         return values

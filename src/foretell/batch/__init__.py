@@ -1,0 +1,1 @@
+"""A file of prompts into a file of answers."""

@@ -1,0 +1,56 @@
+"""Rows in, rows out, in order, with enough in flight to keep the batch full."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+from foretell.api.options import Options
+from foretell.api.runtime import Runtime
+from foretell.core.errors import ForetellError
+from foretell.core.results import as_dict
+from foretell.engine.scheduler import Job
+from foretell.text.prompts import Row
+from foretell.text.tokenizer import Message, Prompt
+
+_IN_FLIGHT = 64
+
+
+def answer_rows(
+    runtime: Runtime,
+    rows: Iterable[Row],
+    to_prompt: Callable[[str | list[Message]], Prompt],
+    options: Options,
+) -> Generator[dict[str, Any], None, None]:
+    """A bad row gets an `error` in place of its result. A bad setting raises."""
+    runtime.job([0], options)
+
+    def start(row: Row) -> Job | str:
+        try:
+            if row.error:
+                return row.error
+            job = runtime.job(to_prompt(row.content), options)
+        except ForetellError as error:
+            return str(error)
+        runtime.scheduler.submit([job])
+        return job
+
+    def finish(row: Row, job: Job | str) -> dict[str, Any]:
+        head = {"line": row.line, "id": row.id}
+        if isinstance(job, str):
+            return head | {"error": job}
+        try:
+            return head | as_dict(runtime.result(job))
+        except ForetellError as error:
+            return head | {"error": str(error)}
+
+    waiting = deque[tuple[Row, Job | str]]()
+    try:
+        for row in rows:
+            waiting.append((row, start(row)))
+            if len(waiting) == _IN_FLIGHT:
+                yield finish(*waiting[0])
+                waiting.popleft()
+        for row, job in waiting:
+            yield finish(row, job)
+    finally:
+        runtime.scheduler.cancel([job for _, job in waiting if isinstance(job, Job)])

@@ -1,0 +1,73 @@
+"""`foretell serve`."""
+
+import ipaddress
+import socket
+from contextlib import closing
+from typing import Annotated
+
+from typer import Option
+
+from foretell.api.runtime import Sharing
+from foretell.cli.flags import DraftFlag, DraftFlags, MaxBatchFlag, ModelFlags, RayFlags
+from foretell.cli.terminal import note
+from foretell.cluster.replicas import serve_replicas
+from foretell.core.errors import ForetellError, explained
+from foretell.server.settings import Settings
+
+
+def serve(
+    target: ModelFlags,
+    drafting: DraftFlags,
+    spreading: RayFlags,
+    draft: DraftFlag = "auto",
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    served_model_name: Annotated[str | None, Option(help="What clients call the model.")] = None,
+    api_key: Annotated[str | None, Option(envvar="FORETELL_API_KEY", help="Require it.")] = None,
+    allow_origin: Annotated[list[str] | None, Option(help="A web origin; repeatable.")] = None,
+    max_batch: MaxBatchFlag = Sharing.max_batch,
+    max_queue: Annotated[int, Option(min=1, help="Running and waiting.")] = Settings.max_queue,
+    prefix_cache_mb: Annotated[int, Option(min=0, help="For each model.")] = 2048,
+    share: Annotated[
+        bool | None, Option(help="Reuse other requests' prefixes and outputs. On for loopback.")
+    ] = None,
+) -> None:
+    """Serve the OpenAI API."""
+    try:
+        import uvicorn
+
+        from foretell.server.app import create_app
+    except ImportError:
+        raise ForetellError('the server is an extra: pip install "foretell[serve]"') from None
+    if api_key == "":
+        raise ForetellError("--api-key is empty")
+    with explained(f"cannot listen on {host}, port {port}"):  # before the wait for a model
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    with listener:
+        address, port = listener.getsockname()[:2]
+        is_local = ipaddress.ip_address(address).is_loopback
+        if not is_local and not api_key:
+            note("Anyone who can reach this port can use the model; --api-key prevents that")
+        cluster, target = spreading.place(target)
+        parts = drafting.parse([draft], target.model)[0]
+        sharing = Sharing(max_batch, prefix_cache_mb << 20, is_local if share is None else share)
+        name = served_model_name or target.model
+        settings = Settings(name, api_key, tuple(allow_origin or ()), max_queue)
+
+        def announce() -> None:
+            authority = f"[{address}]" if ":" in address else address
+            note(f"Serving {name} at http://{authority}:{port}/v1")
+
+        def build_app() -> object:
+            return create_app(target.load(parts, sharing), settings)
+
+        if cluster:
+            listener.close()  # Ray's proxy takes the port
+            serve_replicas(cluster, build_app, (address, port), max_queue, announce)
+            return
+        runtime = target.load(parts, sharing)
+        announce()
+        with closing(runtime.scheduler):
+            config = uvicorn.Config(create_app(runtime, settings), log_level="warning")
+            uvicorn.Server(config).run([listener])

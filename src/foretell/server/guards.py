@@ -1,0 +1,47 @@
+"""What a request must pass before its body is read."""
+
+import secrets
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from foretell.server.errors import error_response
+from foretell.server.settings import MOST_BODY_BYTES, Settings
+
+
+class Guards:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (refusal := self._refusal(scope)):
+            return await error_response(refusal)(scope, receive, send)
+        received = 0
+
+        async def counted() -> Message:  # a chunked body states no length
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MOST_BODY_BYTES:
+                raise _too_large()
+            return message
+
+        return await self._app(scope, counted, send)
+
+    def _refusal(self, scope: Scope) -> HTTPException | None:
+        headers, settings = Headers(scope=scope), self._settings
+        # Refusing, and not only withholding CORS headers, also stops a page that rebinds its name.
+        if "origin" in headers and not {"*", headers["origin"]} & {*settings.origins}:
+            return HTTPException(403, "this origin is not allowed; see --allow-origin")
+        if settings.api_key and scope["path"] != "/health":
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            right = secrets.compare_digest(key.encode("latin-1"), settings.api_key.encode())
+            if scheme.lower() != "bearer" or not right:
+                return HTTPException(401, "the API key is missing or wrong")
+        return _too_large() if int(headers.get("content-length", 0)) > MOST_BODY_BYTES else None
+
+
+def _too_large() -> HTTPException:
+    return HTTPException(413, f"the body is larger than {MOST_BODY_BYTES} bytes")

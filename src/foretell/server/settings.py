@@ -1,0 +1,17 @@
+"""How a server is set up, and the limits that it states."""
+
+from dataclasses import dataclass
+
+MOST_BODY_BYTES = 4 << 20
+MOST_CHOICES = 32  # n, times the number of prompts
+MOST_STOPS = 16
+MOST_STOP_CHARACTERS = 256
+MOST_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str  # of the model, as clients know it
+    api_key: str | None = None
+    origins: tuple[str, ...] = ()  # of web pages that may call it
+    max_queue: int = 128  # choices running or waiting
