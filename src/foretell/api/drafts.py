@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from foretell.checkpoints.folder import Folder
 from foretell.core import checks
 
 WEIGHTS = ("f32", "bf16", "f16", "int8", "int4")
@@ -80,6 +81,8 @@ Draft = Single | Sequence[Single] | None
 
 
 def name_of(model: Any) -> str:
+    if isinstance(model, Folder):
+        return model.name
     if isinstance(model, str | os.PathLike):
         return str(os.fspath(model))
     return str(getattr(model, "name_or_path", None) or type(model).__name__)

@@ -1,9 +1,11 @@
 """Names and settings into models, on the back end that suits each."""
 
 import importlib.util
+import logging
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foretell.api.drafts import DraftModel, Location, name_of
@@ -12,12 +14,15 @@ from foretell.backends.native.model import NativeModel, Processor, new_processor
 from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.recipe import Recipe
 from foretell.core import checks
 from foretell.core.errors import ForetellError, UnsupportedModelError
 from foretell.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from foretell.backends.torch.model import TorchModel
+
+log = logging.getLogger("foretell")
 
 
 @dataclass(frozen=True)
@@ -30,16 +35,16 @@ class Source:
 
     @staticmethod
     def find(model: Any, tokenizer: Any = None, revision: str | None = None) -> "Source":
-        name = name_of(model)
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = Tokenizer.load(Folder.find(tokenizer))
         elif tokenizer is not None:
-            tokenizer = Tokenizer(name, tokenizer)
+            tokenizer = Tokenizer(name_of(model), tokenizer)
         if isinstance(model, str | os.PathLike):
-            checkpoint = Checkpoint(Folder.find(model, revision))
-            return Source(
-                name, checkpoint, tokenizer or Tokenizer.load(checkpoint.folder, checkpoint.config)
-            )
+            model = Folder.find(model, revision)
+        name = name_of(model)
+        if isinstance(model, Folder):
+            checkpoint = Checkpoint(model)
+            return Source(name, checkpoint, tokenizer or Tokenizer.load(model, checkpoint.config))
         if not hasattr(model, "config") or not hasattr(model, "forward"):
             raise checks.refusal("a model", "a hub id, a folder or a transformers model", model)
         if tokenizer is None:
@@ -72,10 +77,33 @@ class Placement:
     weights: str | None = None
 
 
-def _adapter(location: Location | None) -> Adapter | None:
+def find_adapter(location: Location | None) -> Adapter | None:
     if location is not None and not isinstance(location, str | os.PathLike):
         raise checks.refusal("adapter", "a hub id or a folder", location)
     return None if location is None else Adapter(Folder.find(location))
+
+
+def locate(draft: DraftModel, target: str) -> DraftModel:
+    """Find its folder. One that `foretell distill` wrote stands for its base with its adapter."""
+    if draft.model == "self" or not isinstance(draft.model, str | os.PathLike):
+        return draft
+    folder = Folder.find(draft.model)
+    recipe = Recipe.read(folder)
+    if recipe is None:
+        return replace(draft, model=folder)
+    if draft.adapter or draft.exit_layer or draft.skip_layers:
+        raise ForetellError(f"{folder.name} brings its own adapter and choice of layers")
+    if Path(recipe.target).name != Path(target).name:
+        log.warning("%s was trained to follow %s, not %s", folder.name, recipe.target, target)
+    tuned = replace(
+        draft,
+        model=recipe.base,
+        adapter=draft.model,
+        exit_layer=recipe.exit_layer,
+        skip_layers=recipe.skip_layers,
+        weights=draft.weights or recipe.weights,
+    )
+    return locate(tuned, target)
 
 
 def _has_torch() -> bool:
@@ -98,7 +126,7 @@ class Models:
     ) -> None:
         self.source = source
         self._threads = threads
-        self._adapter = _adapter(adapter)
+        self._adapter = find_adapter(adapter)
         self.target = self._load(source, placement, ALL_LAYERS, self._adapter, is_draft=False)
 
     @cached_property
@@ -106,8 +134,9 @@ class Models:
         return new_processor(self._threads)
 
     def load_draft(self, draft: DraftModel) -> "NativeModel | TorchModel":
+        draft = locate(draft, self.source.name)
         layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
-        adapter = _adapter(draft.adapter)
+        adapter = find_adapter(draft.adapter)
         placement = Placement(draft.backend, draft.device, draft.weights)
         if draft.model != "self":
             source = Source.find(draft.model, draft.tokenizer)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from foretell.api.drafts import Draft, DraftModel, describe
-from foretell.api.models import Models
+from foretell.api.models import Models, log
 from foretell.api.options import Options, Reader
-from foretell.api.teams import Teams, log
+from foretell.api.teams import Teams
 from foretell.core.errors import ForetellError
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model

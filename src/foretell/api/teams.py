@@ -1,13 +1,12 @@
 """Draft settings into drafters."""
 
-import logging
 import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
 from foretell.api.drafts import Draft, DraftModel, Lookup
-from foretell.api.models import Models
+from foretell.api.models import Models, log
 from foretell.api.siblings import sibling_of
 from foretell.core import checks
 from foretell.core.errors import ForetellError
@@ -20,8 +19,6 @@ from foretell.drafters.lookup import LookupDrafter
 from foretell.drafters.model import ModelDrafter
 from foretell.drafters.prediction import PredictionDrafter
 from foretell.drafters.team import Team
-
-log = logging.getLogger("foretell")
 
 Parts = tuple[Lookup | DraftModel, ...]
 

@@ -1,7 +1,7 @@
 """Rows in, rows out, in order, with enough in flight to keep the batch full."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from foretell.api.options import Options
@@ -9,8 +9,7 @@ from foretell.api.runtime import Runtime
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
 from foretell.engine.scheduler import Job
-from foretell.text.prompts import Row
-from foretell.text.tokenizer import Message, Prompt
+from foretell.text.prompts import Framer, Row
 
 _IN_FLIGHT = 64
 
@@ -18,7 +17,7 @@ _IN_FLIGHT = 64
 def answer_rows(
     runtime: Runtime,
     rows: Iterable[Row],
-    to_prompt: Callable[[str | list[Message]], Prompt],
+    to_prompt: Framer,
     options: Options,
 ) -> Generator[dict[str, Any], None, None]:
     """A bad row gets an `error` in place of its result. A bad setting raises."""

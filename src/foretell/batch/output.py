@@ -28,7 +28,8 @@ class Output:
             self._file = path.open("a+b")
         try:
             self._lock()
-            self.done = self._resume()  # the input lines that have a row already
+            self._resume()
+            self.done = {row.get("line") for row in self.rows()}  # the input's lines
         except BaseException:
             self.close()
             raise
@@ -39,6 +40,10 @@ class Output:
             self._file.flush()
             os.fsync(self._file.fileno())
 
+    def rows(self) -> list[dict[str, Any]]:
+        with explained(f"{self._path} is damaged"):
+            return [json.loads(row) for row in self._path.read_bytes().splitlines() if row.strip()]
+
     def close(self) -> None:
         self._file.close()
 
@@ -48,7 +53,7 @@ class Output:
         except BlockingIOError:
             raise ForetellError(f"another job is writing {self._path}") from None
 
-    def _resume(self) -> set[int]:
+    def _resume(self) -> None:
         """Only an unfinished last row of this very job is ever removed."""
         self._file.seek(0)
         data = self._file.read()
@@ -62,7 +67,4 @@ class Output:
                 f"{self._path} holds something else, or a job with other prompts or settings; "
                 "choose another output"
             )
-        with explained(f"{self._path} is damaged"):
-            done = {json.loads(row)["line"] for row in rows}
         self._file.truncate(len(data) - len(torn))
-        return done

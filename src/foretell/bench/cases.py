@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
+from foretell.api.options import Options, Reader
 from foretell.core.errors import ForetellError
-from foretell.text.prompts import Row, read_rows
+from foretell.text.prompts import Framer, Row, read_rows
 
 WARM_UP = "Describe how a bicycle's gears work, step by step."
 
@@ -36,6 +37,15 @@ def load_cases(path: Path | None, limit: int | None) -> list[Row]:
         if row.error:
             raise ForetellError(f"{path}, line {row.line}: {row.error}")
     return spread(rows, limit)
+
+
+def check_cases(reader: Reader, rows: Sequence[Row], to_prompt: Framer, options: Options) -> None:
+    reader.read([0], options)  # so that a bad setting is not taken for a bad row
+    for row in rows:
+        try:
+            reader.read(to_prompt(row.content), {**options, "response_format": None})
+        except ForetellError as error:
+            raise ForetellError(f"line {row.line}: {error}") from error
 
 
 def spread(rows: Sequence[Row], limit: int | None) -> list[Row]:

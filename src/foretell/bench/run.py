@@ -1,7 +1,7 @@
 """Runs every contender on every prompt, taking turns so that drift falls on all alike."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -10,12 +10,11 @@ from huggingface_hub.utils.tqdm import tqdm
 from foretell.api.drafts import Draft, DraftModel, describe
 from foretell.api.options import Options
 from foretell.api.runtime import Runtime
-from foretell.bench.cases import WARM_UP
+from foretell.bench.cases import WARM_UP, check_cases
 from foretell.bench.figures import Figures, add_up
-from foretell.core.errors import ForetellError
 from foretell.core.results import Result
-from foretell.text.prompts import Row
-from foretell.text.tokenizer import Message, Prompt
+from foretell.text.prompts import Framer, Row
+from foretell.text.tokenizer import Prompt
 
 PLAIN = "plain"
 OVERALL = "overall"
@@ -62,17 +61,11 @@ def compare(
     runtime: Runtime,
     drafts: Mapping[str, Draft],
     rows: Sequence[Row],
-    to_prompt: Callable[[str | list[Message]], Prompt],
+    to_prompt: Framer,
     options: Options,
 ) -> Report:
     """Drafters may remember earlier prompts, as they do in use, but never the one being timed."""
-    runtime.reader.read(to_prompt(WARM_UP), options)  # so that a bad setting is not a bad row
-    for row in rows:
-        try:
-            runtime.reader.read(to_prompt(row.content), options)
-        except ForetellError as error:
-            raise ForetellError(f"line {row.line}: {error}") from error
-
+    check_cases(runtime.reader, rows, to_prompt, options)
     models, bandwidths = runtime.models, []
     with ExitStack() as stack:
         contenders = _contenders(runtime, drafts, stack)

@@ -10,6 +10,7 @@ from foretell import __version__
 from foretell.cli.batch import batch
 from foretell.cli.bench import bench
 from foretell.cli.chat import chat
+from foretell.cli.distill import distill
 from foretell.cli.flags import expanded
 from foretell.cli.run import run
 from foretell.cli.serve import serve
@@ -17,7 +18,7 @@ from foretell.cli.terminal import NoteHandler, note
 from foretell.core.errors import ForetellError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, chat, bench, batch, serve):
+for command in (run, chat, bench, batch, serve, distill):
     app.command()(expanded(command))
 
 

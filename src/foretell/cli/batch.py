@@ -18,6 +18,7 @@ from foretell.cli.flags import (
     PromptFlags,
     RayFlags,
     SamplingFlags,
+    deciding,
 )
 from foretell.cli.terminal import note
 from foretell.cluster.workers import Answerer, answer_on_cluster
@@ -42,16 +43,7 @@ def batch(
     rows, options = list(read_rows(prompts)), sampling.options()
     if output.exists() and output.samefile(prompts):
         raise ForetellError("the output is the input; choose another")
-    # All that decides the text, and only what differs from its default, so that a flag added in a
-    # later release leaves the fingerprint alone.
-    model = {
-        key: getattr(target, key)
-        for key in ("model", "adapter", "weights", "revision", "max_context")
-    }
-    unset = SamplingFlags().options()
-    settings = {key: value for key, value in options.items() if value != unset.get(key)}
-    inputs = [(row.line, row.content, row.id) for row in rows]
-    job = fingerprint([inputs, model, framing.system, framing.raw, settings])
+    job = fingerprint(deciding(rows, target, framing, sampling))
 
     cluster, target = spreading.place(target)
     parts = drafting.parse([draft], target.model)[0]

@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -20,8 +20,7 @@ from foretell.backends.machine import default_threads
 from foretell.cli.terminal import note
 from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained
-from foretell.text.prompts import as_prompt, read_text
-from foretell.text.tokenizer import Message, Prompt
+from foretell.text.prompts import Framer, Row, as_prompt, read_text
 
 DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
 DraftFlag = Annotated[str, Option(help=DRAFT_HELP)]
@@ -109,7 +108,7 @@ class PromptFlags:
     system: Annotated[str | None, Option(help="A system prompt.")] = None
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False
 
-    def for_model(self, runtime: Runtime) -> Callable[[str | list[Message]], Prompt]:
+    def for_model(self, runtime: Runtime) -> Framer:
         raw = self.raw or not runtime.reader.tokenizer.has_chat_template
         if raw and self.system is not None:
             raise ForetellError("--system needs a chat template, and this prompt is run raw")
@@ -148,6 +147,24 @@ class SamplingFlags:
         if self.prediction:
             options["prediction"] = read_text(self.prediction)
         return cast(Options, options)
+
+
+def deciding(
+    rows: Sequence[Row], target: ModelFlags, framing: PromptFlags, sampling: SamplingFlags
+) -> list[object]:
+    """All that decides a job's text, for its fingerprint.
+
+    Sampling settings count only where given, so that a flag added in a later release changes none.
+    """
+    keys = ("model", "adapter", "weights", "revision", "max_context")
+    unset = SamplingFlags().options()
+    return [
+        [(row.line, row.content, row.id) for row in rows],
+        {key: getattr(target, key) for key in keys},
+        framing.system,
+        framing.raw,
+        {key: value for key, value in sampling.options().items() if value != unset.get(key)},
+    ]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Files of prompts: JSON Lines, or plain text with a prompt on each line."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from foretell.core.errors import ForetellError, explained
 from foretell.text.tokenizer import Message, Prompt
 
 _FIELDS = ("messages", "prompt", "question", "turns")
+
+Framer = Callable[[str | list[Message]], Prompt]  # from a row's content
 
 
 @dataclass(frozen=True)

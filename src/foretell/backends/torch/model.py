@@ -20,7 +20,7 @@ from foretell.core.tree import Tree
 _UNBOUNDED_CONTEXT = 32_768  # for a model whose config names no limit
 
 
-def _context_of(config: Any) -> int:
+def context_of(config: Any) -> int:
     rotary = getattr(config, "rope_parameters", None) or {}
     if rotary.get("rope_type") == "longrope":
         # Past this, a whole pass changes its frequencies, so a draft would change the text.
@@ -42,7 +42,7 @@ class TorchModel:
         self._original, self._name, self._adapter = original, name, adapter
         self.module = variant(original, name, layers, adapter)
         config = self.module.config.get_text_config()
-        self.context = _context_of(config)
+        self.context = context_of(config)
         self.weight_bytes = sum(weights.nbytes for weights in self.module.parameters())
         self.windows = windows_of(config)
         self.embeddings: torch.Tensor = self.module.get_input_embeddings().weight

@@ -1,0 +1,86 @@
+"""`foretell distill`."""
+
+import importlib.util
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from foretell.api.drafts import DraftModel
+from foretell.api.options import Options
+from foretell.api.runtime import Runtime, Sharing
+from foretell.api.siblings import sibling_of
+from foretell.batch.output import fingerprint
+from foretell.bench.cases import load_cases
+from foretell.checkpoints.recipe import Recipe
+from foretell.cli.flags import DraftFlags, ModelFlags, PromptFlags, SamplingFlags, deciding
+from foretell.cli.terminal import print_table
+from foretell.core.errors import ForetellError
+from foretell.distill import job
+from foretell.distill.grades import Grade
+from foretell.text.prompts import Framer
+
+_DEFAULTS: Options = {"max_tokens": 256, "temperature": 0, "seed": 0}
+_PREFIX_BYTES = 1 << 28
+
+
+def distill(
+    prompts: Annotated[Path, Option(help="JSON Lines, or a prompt on each line.")],
+    output: Annotated[Path, Option("--output", "-o", help="A new folder, or an unfinished one.")],
+    target: ModelFlags,
+    drafting: DraftFlags,
+    framing: PromptFlags,
+    sampling: SamplingFlags,
+    draft: Annotated[str, Option(help="auto, self, a hub id or a folder.")] = "auto",
+    minutes: Annotated[float, Option(min=0, help="For the whole job.")] = 30,
+    limit: Annotated[int | None, Option(min=2, help="Prompts, from each task in turn.")] = None,
+) -> None:
+    """Train an adapter with which a draft guesses the target's answers more often."""
+    if not importlib.util.find_spec("peft"):
+        raise ForetellError('training is an extra: pip install "foretell[train]"')
+    rows, chosen = load_cases(prompts, limit), _one_model(drafting, draft, target.model)
+    if len(rows) < 2:
+        raise ForetellError(f"{prompts} needs at least two prompts, since one is set aside")
+
+    def start_target() -> tuple[Runtime, Framer]:
+        runtime = target.load("lookup", Sharing(cache_bytes=_PREFIX_BYTES))
+        return runtime, framing.for_model(runtime)
+
+    choice = [chosen.name, chosen.adapter, chosen.exit_layer, chosen.skip_layers, chosen.gamma]
+    plan = job.Plan(
+        fingerprint([*deciding(rows, target, framing, sampling), choice]),
+        target.model,
+        target.revision,
+        start_target,
+        replace(chosen, device=drafting.draft_device or target.device),
+        {**_DEFAULTS, **sampling.options()},
+        target.threads,
+        60 * minutes,
+    )
+    _report(job.distill(plan, rows, output))
+
+
+def _one_model(drafting: DraftFlags, draft: str, target: str) -> DraftModel:
+    for name in ("confidence", "draft_backend"):
+        if getattr(drafting, name) is not None:
+            raise ForetellError(f"--{name.replace('_', '-')} has no part in training")
+    sibling = sibling_of(target) if draft == "auto" else None
+    match drafting.parse([sibling or draft], target)[0]:
+        case [DraftModel() as model]:
+            return model
+    raise ForetellError("--draft must name one model to train: a hub id, a folder or self")
+
+
+def _report(record: Recipe) -> None:
+    grades = {when: Grade(**record.held_out[when]) for when in ("before", "after")}
+    print_table(
+        f"On the prompts set aside, with chains of {record.held_out['gamma']}",
+        ["", "first token accepted", "accepted", "tokens/pass"],
+        (
+            [when, f"{first:.0%}", f"{accepted:.0%}", f"{tokens:.2f}"]
+            for when, (first, accepted, tokens) in grades.items()
+        ),
+    )
+    if grades["after"].tokens_per_pass <= grades["before"].tokens_per_pass:
+        print("The adapter is no better than the draft alone. More prompts or minutes may help.")

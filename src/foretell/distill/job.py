@@ -1,0 +1,102 @@
+"""The whole job, from the first answer to the finished folder."""
+
+import os
+import random
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from foretell.api.drafts import DraftModel
+from foretell.api.models import Source, find_adapter, locate, log
+from foretell.api.options import Options
+from foretell.api.runtime import Runtime
+from foretell.backends.layers import LayerChoice
+from foretell.bench.cases import check_cases
+from foretell.checkpoints.recipe import Recipe
+from foretell.distill.lessons import read_lessons, write_lessons
+from foretell.distill.training import split, train
+from foretell.distill.workspace import Workspace, finished
+from foretell.text.prompts import Framer, Row
+
+if TYPE_CHECKING:
+    from foretell.distill.student import Student
+
+_ANSWERING_SHARE = 0.6  # of the time
+_SAVING_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    fingerprint: str
+    target: str
+    revision: str | None
+    start_target: Callable[[], tuple[Runtime, Framer]]
+    draft: DraftModel  # its device trains it, and its gamma grades it
+    options: Options
+    threads: int | None
+    seconds: float
+
+    @property
+    def seed(self) -> int:
+        return (self.options["seed"] or 0) % 2**64
+
+
+def distill(plan: Plan, rows: Sequence[Row], output: Path) -> Recipe:
+    if record := finished(output, plan.fingerprint):
+        log.info("%s is finished already", output)
+        return record
+    rows = random.Random(plan.seed).sample(rows, len(rows))
+    draft, gamma = locate(plan.draft, plan.target), plan.draft.gamma or 4
+    is_self = draft.model == "self"
+    base = Source.find(plan.target, revision=plan.revision) if is_self else Source.find(draft.model)
+
+    with closing(Workspace(output, plan.fingerprint)) as workspace:
+        if not workspace.progress.answered:
+            _answer(workspace, plan, draft, rows)
+        held_out, taught = split(read_lessons(workspace, [row.line for row in rows]))
+        workspace.progress.answered = True
+        workspace.save_progress()
+
+        log.info("Training on %d answers, with %d set aside", len(taught), len(held_out))
+        student, deadline = _student(plan, draft, base), plan.seconds - _SAVING_SECONDS
+        before, after = train(workspace, student, held_out, taught, plan.seed, gamma, deadline)
+        record = Recipe(
+            base="self" if is_self else _lasting(base.name),
+            target=_lasting(plan.target),
+            exit_layer=draft.exit_layer,
+            skip_layers=list(draft.skip_layers),
+            weights=draft.weights,
+            job=plan.fingerprint,
+            held_out={"gamma": gamma, "before": before._asdict(), "after": after._asdict()},
+        )
+        workspace.finish(lambda folder: student.save_adapter(folder, _lasting(base.name)), record)
+    log.info("Trained for %d steps. Use it with --draft %s", student.steps, output)
+    return record
+
+
+def _answer(workspace: Workspace, plan: Plan, draft: DraftModel, rows: Sequence[Row]) -> None:
+    """A draft or a prompt that would fail later is refused before the first answer."""
+    runtime, to_prompt = plan.start_target()
+    with closing(runtime.scheduler):
+        runtime.models.load_draft(replace(draft, weights=None))
+        check_cases(runtime.reader, rows, to_prompt, plan.options)
+        prompts = {row.line: to_prompt(row.content) for row in rows}
+        write_lessons(workspace, runtime, prompts, plan.options, plan.seconds * _ANSWERING_SHARE)
+
+
+def _student(plan: Plan, draft: DraftModel, base: Source) -> "Student":
+    from foretell.backends.torch.loading import set_threads
+    from foretell.distill.student import Student
+
+    if plan.threads:
+        set_threads(plan.threads)
+    layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
+    return Student(base.origin, layers, find_adapter(draft.adapter), draft.device, plan.seed)
+
+
+def _lasting(name: str) -> str:
+    """A name that means the same from any directory."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.isdir(path) else name

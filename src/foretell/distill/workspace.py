@@ -1,0 +1,90 @@
+"""The output folder. Unfinished work lies in a folder inside it, so that a killed job can go on."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from foretell.batch.output import Output
+from foretell.checkpoints import recipe
+from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.recipe import Recipe
+from foretell.core.errors import ForetellError, explained
+
+_UNFINISHED = "foretell_unfinished"
+_STAGED = "adapter"  # inside it; once this exists, the files beside it are the job's own
+
+
+@dataclass
+class Progress:
+    seconds: float = 0.0  # spent, over all the runs of the job
+    answered: bool = False  # the lessons are then fixed
+    before: dict[str, Any] | None = None  # the untrained draft's grade
+    grading_seconds: float = 0.0
+    training_began: float = 0.0  # on the job's clock
+
+
+def finished(path: Path, job: str) -> Recipe | None:
+    """The record of this job, if it has ended. A folder that holds anything else is refused."""
+    with explained(f"cannot write {path}"):
+        names = os.listdir(path) if path.exists() else []
+    if (path / _UNFINISHED / _STAGED).is_dir() or set(names) <= {_UNFINISHED, ".DS_Store"}:
+        return None
+    record = Recipe.read(Folder.find(path))
+    if record is None or record.job != job:
+        raise ForetellError(
+            f"{path} holds something else, or a job with other prompts or settings; "
+            "choose another output"
+        )
+    return record
+
+
+class Workspace:
+    """The answers' file carries the job's fingerprint, the format's version and the lock."""
+
+    def __init__(self, path: Path, job: str) -> None:
+        self._path, self._inner = path, path / _UNFINISHED
+        with explained(f"cannot write {path}"):
+            self._inner.mkdir(parents=True, exist_ok=True)
+        self.answers = Output(self._inner / "answers.jsonl", job)
+        self.checkpoint = self._inner / "training.safetensors"
+        self._progress_file = self._inner / "progress.json"
+        self.progress = Progress()
+        if self.answers.done and self._progress_file.exists():
+            with explained(f"{self._progress_file} is damaged"):
+                self.progress = Progress(**json.loads(self._progress_file.read_bytes()))
+        self._origin = time.monotonic() - self.progress.seconds
+
+    def now(self) -> float:
+        """The job's clock, in seconds."""
+        return time.monotonic() - self._origin
+
+    def save_progress(self) -> None:
+        self.progress.seconds = self.now()
+        text = json.dumps(asdict(self.progress))
+        self.write(self._progress_file, lambda path: path.write_text(text))
+
+    def write(self, path: Path, fill: Callable[[Path], object]) -> None:
+        """`path` is whole or as it was, wherever the job is killed."""
+        partial = self._inner / "partial"
+        with explained(f"cannot write {path}"):
+            fill(partial)
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+
+    def finish(self, save_adapter: Callable[[Path], object], record: Recipe) -> None:
+        staged = self._inner / _STAGED
+        with explained(f"cannot write {self._path}"):
+            save_adapter(staged)
+            for name in ("adapter_model.safetensors", "adapter_config.json"):
+                self.write(self._path / name, (staged / name).replace)
+            self.write(self._path / recipe.FILE, lambda path: path.write_text(record.as_json()))
+            shutil.rmtree(self._inner.replace(self._path / f".{_UNFINISHED}"))
+
+    def close(self) -> None:
+        self.answers.close()
