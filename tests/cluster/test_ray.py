@@ -23,6 +23,12 @@ started = ray.init(
 print(started.address_info["gcs_address"], flush=True)
 sys.stdin.read()
 """
+# Each replica opens a gRPC port on every interface, and Ray has no setting for that.
+LOOPBACK_ONLY = """
+from grpc.aio._server import Server
+listen = Server.add_insecure_port
+Server.add_insecure_port = lambda self, at: listen(self, at.replace("[::]", "127.0.0.1"))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +37,9 @@ def cluster():
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # short: it holds Unix sockets
         # Without this file Ray asks cloud metadata addresses where it runs, even with reports off.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        Path(home, "sitecustomize.py").write_text(LOOPBACK_ONLY)
         environment = os.environ | {
+            "PYTHONPATH": home,
             "HOME": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this means loopback only
@@ -82,6 +90,8 @@ def test_two_replicas_give_one_text_and_outlive_the_loss_of_one(cluster, llm, ta
 
             assert {text() for _ in range(8)} == {expected}
             processes = psutil.Process(head.pid).children(recursive=True)
+            sockets = (socket for each in processes for socket in each.net_connections("tcp"))
+            assert all(socket.laddr.ip.endswith(("127.0.0.1", "::1")) for socket in sockets)
             victim, _ = (p for p in processes if p.name().startswith("ray::ServeRepl"))
             victim.kill()
             time.sleep(0.5)

@@ -94,12 +94,18 @@ def load_models(
     device: str = "auto",
     threads: int | None = None,
     revision: str | None = None,
+    compile: bool | None = None,
     tokenizer: Any = None,
 ) -> Models:
     check_placement(weights, backend, device)
     checks.optional_integer("threads", threads, 1, 1024)
+    if not isinstance(compile, bool | None):
+        raise checks.refusal("compile", "True, False or None", compile)
+    if compile and backend == "native":
+        raise ForetellError("compile is for the torch back end; the native one needs none")
+    placement = Placement("torch" if compile else backend, device, weights)
     source = Source.find(model, tokenizer, revision)
-    return Models(source, Placement(backend, device, weights), adapter, threads)
+    return Models(source, placement, adapter, threads, compiled=bool(compile))
 
 
 def load(
@@ -113,6 +119,7 @@ def load(
     threads: int | None = None,
     revision: str | None = None,
     max_context: int | None = None,
+    compile: bool | None = None,
     tokenizer: Any = None,
 ) -> LLM:
     """Load a hub id, a folder, or a transformers model with its `tokenizer`."""
@@ -125,6 +132,7 @@ def load(
         device=device,
         threads=threads,
         revision=revision,
+        compile=compile,
         tokenizer=tokenizer,
     )
     return LLM(Runtime(models, draft, max_context, Sharing()))

@@ -122,8 +122,16 @@ class Models:
     """A target, and the drafts that are loaded for it. Native ones share their threads."""
 
     def __init__(
-        self, source: Source, placement: Placement, adapter: Location | None, threads: int | None
+        self,
+        source: Source,
+        placement: Placement,
+        adapter: Location | None,
+        threads: int | None,
+        *,
+        compiled: bool,
     ) -> None:
+        """`compiled` is for those on the torch back end."""
+        self._compiled = compiled
         self.source = source
         self._threads = threads
         self._adapter = find_adapter(adapter)
@@ -172,6 +180,7 @@ class Models:
                 advice = 'the torch back end is missing: pip install "foretell[torch]"'
                 raise UnsupportedModelError(f"{error}, and {advice}") from error
         from foretell.backends.torch import loading
+        from foretell.backends.torch.compiled import CompiledModel
         from foretell.backends.torch.model import TorchModel
 
         if self._threads:
@@ -180,7 +189,9 @@ class Models:
             module = loading.load_module(source.origin, placement.device, placement.weights)
         else:
             module = loading.unwrap(source.origin, source.name, placement.device, placement.weights)
-        return TorchModel(module, source.name, layers, adapter)
+        return (CompiledModel if self._compiled else TorchModel)(
+            module, source.name, layers, adapter
+        )
 
 
 def _check_native(source: Source, placement: Placement) -> None:

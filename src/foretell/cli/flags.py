@@ -58,6 +58,7 @@ class ModelFlags:
     threads: Annotated[int | None, Option(help="One for each core by default.")] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
     max_context: Annotated[int | None, Option(min=2, help="Tokens of prompt and answer.")] = None
+    compile: Annotated[bool | None, Option(help="Compile the pass, on the torch back end.")] = None
 
     def load(self, draft: Draft, sharing: Sharing | None = None) -> Runtime:
         settings = asdict(self)

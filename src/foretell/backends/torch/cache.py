@@ -1,6 +1,6 @@
 """Keys and values written by slot, so that rolling back copies no prefix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,9 @@ import transformers
 from transformers.cache_utils import DynamicLayer
 
 _GROWTH = 256  # slots
+
+Buffers = Sequence[Sequence[torch.Tensor]]  # [layer][keys or values]
+Move = Callable[[Sequence[int], int], None]  # moves these slots to a run that starts at that one
 
 
 class _Layer(DynamicLayer):
@@ -46,39 +49,72 @@ class TorchCache:
     def __init__(self) -> None:
         self.length = 0
         self.parents: list[int] = []  # of the pending nodes
-        self.inner = transformers.Cache(layer_class_to_replicate=_Layer)
+        self._inner = transformers.Cache(layer_class_to_replicate=_Layer)
+        self._lenders_move: Move | None = None
+
+    @property
+    def used(self) -> int:
+        return self.length + len(self.parents)
+
+    @property
+    def buffers(self) -> Buffers:
+        return [layer.buffers for layer in self._layers()]
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for layer in self._layers() for buffer in layer.buffers)
+        own = slice(self.used if self._lenders_move else None)
+        return sum(buffer[..., own, :].nbytes for pair in self.buffers for buffer in pair)
 
-    @torch.inference_mode()
+    def exposed(self) -> transformers.Cache:
+        """For the next pass to add to."""
+        for layer in self._layers():
+            layer.expose(self.used)
+        return self._inner
+
     def keep(self, path: Sequence[int]) -> None:
         check_path(self.parents, path)
         in_place = sum(node == index for index, node in enumerate(path))
-        end = self.length + len(path)
-        if in_place < len(path):
-            slots = torch.tensor(path[in_place:]) + self.length
-            for layer in self._layers():
-                slots = slots.to(layer.buffers[0].device)
-                for buffer in layer.buffers:
-                    buffer[..., self.length + in_place : end, :] = buffer.index_select(-2, slots)
-        self.truncate(end)
+        if sources := [self.length + node for node in path[in_place:]]:
+            (self._lenders_move or self._move)(sources, self.length + in_place)
+        self.truncate(self.length + len(path))
 
     def truncate(self, length: int) -> None:
         self.length, self.parents = length, []
-        for layer in self._layers():
-            layer.expose(length)
 
-    @torch.inference_mode()
     def fork(self, length: int) -> "TorchCache":
         copy = TorchCache()
-        for index, layer in enumerate(self.inner.layers):
-            if isinstance(layer, _Layer) and layer.buffers:
-                keys, values = (buffer[..., :length, :] for buffer in layer.buffers)
-                copy.inner.update(keys, values, index)
+        copy._fill(self.buffers, length)
         copy.length = length
         return copy
 
+    def borrow(self, buffers: Buffers, move: Move) -> None:
+        """Live in another's memory until `give_back`."""
+        if not self.buffers:
+            self._fill(buffers, 0)
+        for layer, pair in zip(self._layers(), buffers, strict=True):
+            for own, lent in zip(layer.buffers, pair, strict=True):
+                lent[..., : self.used, :] = own[..., : self.used, :]
+            layer.buffers = list(pair)
+            layer.expose(0)  # lets go of the old memory
+        self._lenders_move = move
+
+    def give_back(self) -> None:
+        self._fill(self.buffers, self.used)
+        self._lenders_move = None
+
+    @torch.inference_mode()
+    def _fill(self, buffers: Buffers, slots: int) -> None:
+        self._inner = transformers.Cache(layer_class_to_replicate=_Layer)
+        for index, (keys, values) in enumerate(buffers):
+            self._inner.update(keys[..., :slots, :], values[..., :slots, :], index)
+
+    @torch.inference_mode()
+    def _move(self, sources: Sequence[int], first: int) -> None:
+        slots = torch.tensor(sources)
+        for pair in self.buffers:
+            slots = slots.to(pair[0].device)
+            for buffer in pair:
+                buffer[..., first : first + len(sources), :] = buffer.index_select(-2, slots)
+
     def _layers(self) -> list[_Layer]:
-        return [layer for layer in self.inner.layers if isinstance(layer, _Layer) and layer.buffers]
+        return [each for each in self._inner.layers if isinstance(each, _Layer) and each.buffers]

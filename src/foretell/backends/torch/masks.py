@@ -14,14 +14,14 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 Masks = torch.Tensor | dict[str, torch.Tensor]
 
 
-def windows_of(config: Any) -> dict[str, int] | None:
-    """The window of each kind of layer, 0 for all; None if a tree's mask cannot express one."""
+def windows_of(config: Any) -> dict[str, int]:
+    """The window of each kind of layer, 0 for all. Empty if a tree's mask cannot express one."""
     window = getattr(config, "sliding_window", None) or 0
     kinds = set(getattr(config, "layer_types", None) or [_SLIDING if window else _FULL])
     local_by_slot = "local" in getattr(config, "attention_layers", ())
     if local_by_slot or not kinds <= {_FULL, _SLIDING}:
-        return None
-    return {kind: window if kind == _SLIDING else 0 for kind in kinds}
+        return {}
+    return {kind: window if kind == _SLIDING else 0 for kind in sorted(kinds)}
 
 
 def ancestry(parents: Sequence[int]) -> NDArray[np.bool_]:
@@ -33,25 +33,22 @@ def ancestry(parents: Sequence[int]) -> NDArray[np.bool_]:
     return sees
 
 
-def tree_inputs(
-    length: int,
-    parents: Sequence[int],
-    count: int,
-    windows: dict[str, int],
-    like: torch.Tensor,
-    slots: int = 0,
-) -> tuple[torch.Tensor, Masks]:
-    """For the last `count` pending nodes after `length` tokens, over at least `slots` slots."""
+def lay_out(
+    length: int, parents: Sequence[int], count: int, windows: dict[str, int], slots: int
+) -> tuple[Ids, NDArray[np.bool_]]:
+    """For the last `count` pending nodes after `length` tokens: their positions, and which of the
+    slots they see, as [kind of layer, node, slot]."""
     sees = ancestry(parents)
-    pending: Ids = length - 1 + sees.sum(-1)
-    positions = torch.as_tensor(pending).to(like.device)
-    spare = max(0, slots - length - len(parents))
-    visible = torch.as_tensor(sees[-count:]).to(like.device)
-    visible = torch.nn.functional.pad(visible, (length, 0), value=True)
-    slot_positions = torch.cat([torch.arange(length, device=like.device), positions])
-    masks = {}
-    for kind, window in windows.items():
-        near = visible & (slot_positions > positions[-count:, None] - window) if window else visible
-        hidden = ~torch.nn.functional.pad(near, (0, spare))
-        masks[kind] = (hidden.to(like.dtype) * torch.finfo(like.dtype).min)[None, None]
-    return positions[None, -count:], masks if len(masks) > 1 else masks.popitem()[1]
+    positions = np.concatenate([np.arange(length), length - 1 + sees.sum(-1)])
+    visible = np.zeros((len(windows), count, slots), np.bool_)
+    visible[..., :length] = True
+    visible[..., length : len(positions)] = sees[-count:]
+    for own, window in zip(visible, windows.values(), strict=True):
+        if window:
+            own[:, : len(positions)] &= positions > positions[-count:, None] - window
+    return positions[-count:], visible
+
+
+def as_masks(visible: torch.Tensor, windows: dict[str, int], dtype: torch.dtype) -> Masks:
+    masks = (~visible).to(dtype)[:, None, None] * torch.finfo(dtype).min
+    return {kind: masks[i] for i, kind in enumerate(windows)} if len(windows) > 1 else masks[0]

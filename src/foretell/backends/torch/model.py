@@ -3,14 +3,14 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.torch.cache import TorchCache
 from foretell.backends.torch.logits import TorchLogits
-from foretell.backends.torch.masks import tree_inputs, windows_of
+from foretell.backends.torch.masks import as_masks, lay_out, windows_of
 from foretell.backends.torch.probes import check_rollback, runs_trees
 from foretell.backends.torch.variants import variant
 from foretell.checkpoints.adapter import Adapter
@@ -39,7 +39,7 @@ class TorchModel:
         layers: LayerChoice = ALL_LAYERS,
         adapter: Adapter | None = None,
     ) -> None:
-        self._original, self._name, self._adapter = original, name, adapter
+        self._original, self.name, self._adapter = original, name, adapter
         self.module = variant(original, name, layers, adapter)
         config = self.module.config.get_text_config()
         self.context = context_of(config)
@@ -48,6 +48,8 @@ class TorchModel:
         self.embeddings: torch.Tensor = self.module.get_input_embeddings().weight
         self.device = str(self.embeddings.device)
         self._arguments = inspect.signature(self.module.forward).parameters
+        # transformers is renaming this argument, and warns at the old name where it has the new.
+        self._cache_argument = "cache" if "cache" in self._arguments else "past_key_values"
 
         self.vocab_size = check_rollback(self, name, self.module.config)
         self.takes_trees = False
@@ -55,35 +57,42 @@ class TorchModel:
         if masked and self.windows and "position_ids" in self._arguments:
             with suppress(Exception):  # a model that cannot take the mask fails in its own way
                 self.takes_trees = runs_trees(self, self.embeddings.dtype)
+        self._prepare()
 
-    def sharing_weights(self, layers: LayerChoice, adapter: Adapter | None) -> "TorchModel":
+    def sharing_weights(self, layers: LayerChoice, adapter: Adapter | None) -> Self:
         """A model over the same memory. An adapter given here replaces this model's."""
-        return TorchModel(self._original, self._name, layers, adapter or self._adapter)
+        return type(self)(self._original, self.name, layers, adapter or self._adapter)
 
     def new_cache(self) -> Cache:
         return TorchCache()
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def forward(self, steps: Sequence[Step]) -> list[TorchLogits]:
         outputs = []
         for cache, tree, scored in steps:
+            assert isinstance(cache, TorchCache)
             logits = self._run(cache, tree, max(1, scored))
             outputs.append(TorchLogits(logits[len(logits) - scored :].float()))
+        if not self.embeddings.is_cpu:  # or the budget would time the launches and not the work
+            torch.accelerator.synchronize(self.embeddings.device)
         return outputs
 
-    def _run(self, cache: Cache, tree: Tree, scored: int) -> torch.Tensor:
-        assert isinstance(cache, TorchCache)
+    def _prepare(self) -> None:
+        """A subclass's own part of loading, once the model has been tried."""
+
+    @torch.inference_mode()
+    def _run(self, cache: TorchCache, tree: Tree, scored: int) -> torch.Tensor:
+        """The logits of at least the last `scored` nodes."""
         parents = [*cache.parents, *tree.parents]
-        inputs: dict[str, Any] = {"use_cache": True}
-        # transformers is renaming this argument, and warns at the old name where it has the new.
-        inputs["cache" if "cache" in self._arguments else "past_key_values"] = cache.inner
+        inputs: dict[str, Any] = {"use_cache": True, self._cache_argument: cache.exposed()}
         if "logits_to_keep" in self._arguments:
             inputs["logits_to_keep"] = scored
         if self.windows and parents != list(range(-1, len(parents) - 1)):
-            inputs["position_ids"], inputs["attention_mask"] = tree_inputs(
-                cache.length, parents, len(tree), self.windows, self.embeddings
-            )
-        tokens = torch.tensor([tree.tokens], device=self.embeddings.device)
+            arrays = lay_out(cache.length, parents, len(tree), self.windows, cache.used + len(tree))
+            positions, visible = (torch.as_tensor(each).to(self.device) for each in arrays)
+            inputs["position_ids"] = positions[None]
+            inputs["attention_mask"] = as_masks(visible, self.windows, self.embeddings.dtype)
+        tokens = torch.tensor([tree.tokens], device=self.device)
         logits: torch.Tensor = self.module(input_ids=tokens, **inputs).logits[0]
         cache.parents = parents
         return logits

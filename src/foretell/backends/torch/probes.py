@@ -21,7 +21,7 @@ class _Runner(Protocol):
     def forward(self, steps: Sequence[Step]) -> Sequence[TorchLogits]: ...
 
 
-def _started(model: _Runner) -> Cache:
+def started(model: _Runner) -> Cache:
     cache = model.new_cache()
     model.forward([Step(cache, Tree.chain(_PREFIX), 0)])
     cache.keep(range(len(_PREFIX)))
@@ -38,6 +38,11 @@ def _close(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
     return bool((first - second).norm() <= tolerance * first.norm())
 
 
+def agree(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Up to the rounding of a pass in `dtype`."""
+    return _close(first, second, max(1e-4, 8 * torch.finfo(dtype).eps))
+
+
 def check_rollback(model: _Runner, name: str, config: Any) -> int:
     """Refuse a model with any state besides keys and values. Returns its vocabulary's size."""
     refusal = ForetellError(
@@ -48,7 +53,7 @@ def check_rollback(model: _Runner, name: str, config: Any) -> int:
         kinds = {type(layer) for layer in DynamicCache(config=config).layers}
         if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
             raise refusal
-        cache = _started(model)
+        cache = started(model)
         before, _, after = (
             _last_logits(model, cache, Tree.chain(tokens)) for tokens in (_TEXT, _DECOYS, _TEXT)
         )
@@ -61,7 +66,7 @@ def check_rollback(model: _Runner, name: str, config: Any) -> int:
 
 def runs_trees(model: _Runner, dtype: torch.dtype) -> bool:
     """Whether a branch that lies behind others in the cache gives what it gives alone."""
-    cache, decoys = _started(model), len(_DECOYS)
+    cache, decoys = started(model), len(_DECOYS)
     tree = Tree(_DECOYS + _TEXT, (*range(-1, decoys - 1), -1, decoys))
     alone, behind = (_last_logits(model, cache, each) for each in (Tree.chain(_TEXT), tree))
-    return _close(alone, behind, max(1e-4, 8 * torch.finfo(dtype).eps))
+    return agree(alone, behind, dtype)
