@@ -41,29 +41,6 @@ struct Bf16Input {
   }
 };
 
-// `Offset` is what the dot product sees added to each weight.
-template <int Offset>
-struct ByteInput {
-  int8_t values[kBlock];
-  float scales[kBlock / kGroup];
-  int32_t corrections[kBlock / kGroup];  // cancel the offset
-
-  void set(int group, const Floats* from) {
-    typedef int8_t Bytes __attribute__((vector_size(kLanes)));
-    Floats sizes = {};
-    FORETELL_EACH(i, kGroup / kLanes) sizes = larger(sizes, magnitude(from[i]));
-    float top = largest(sizes), inverse = top > 1e-30f ? 127 / top : 0;
-    Ints sums = {};
-    FORETELL_EACH(i, kGroup / kLanes) {
-      Ints levels = Ints(Words(from[i] * inverse + kRounder) << 24) >> 24;
-      store(values + group * kGroup + i * kLanes, __builtin_convertvector(levels, Bytes));
-      sums += levels;
-    }
-    scales[group] = top / 127;
-    corrections[group] = -Offset * total(sums);
-  }
-};
-
 template <int Rows, int Vectors>
 FORETELL_INLINE void add_outer(Floats (&sums)[Rows][Vectors], const Floats (&weights)[Vectors],
                                const FloatInput* inputs, int index) {
@@ -163,98 +140,5 @@ struct Bf16 : Sized<kGroup * kPanel * 2> {
     }
   }
 };
-
-// int8 and int4: [four inputs][output][4], then an f16 scale for each output. An int4 byte holds
-// input k in its low half and input k + 4 in its high half, each plus 8.
-template <int Bits>
-struct Quantized : Sized<kGroup * kPanel * Bits / 8 + 2 * kPanel> {
-  using Input = ByteInput<Bits == 8 ? kInt8Offset : 8>;
-  static constexpr int kSteps = kGroup * Bits / 32, kScalesAt = word_at(kSteps, 0);
-  static constexpr int kSums = kAccumulators / 2;  // each has an integer sum beside it
-
-  static Floats levels(Floats weights, Floats scales) {
-    Floats ratio = choose(scales == 0.0f, Floats{}, weights / scales);
-    return nearest(Bits == 8 ? clamp(ratio, -127, 127) : clamp(ratio, -8, 7));
-  }
-
-  // With only 16 levels it pays to try several scales, each refitted by least squares.
-  static Floats best_scales(const Tile& tile) {
-    Floats peak = {};
-    for (Floats weights : tile) peak = choose(magnitude(weights) > magnitude(peak), weights, peak);
-    if (Bits == 8) return peak / 127.0f;
-    Floats best = {}, best_fit = {};
-    for (float reach = 6.8f; reach < 9.3f; reach += 0.3f) {
-      Floats cross = {}, squares = splat(1e-9f);
-      for (Floats weights : tile) {
-        Floats level = levels(weights, peak / -reach);
-        cross += level * weights;
-        squares += level * level;
-      }
-      Floats fit = cross * cross / squares;
-      best = choose(fit > best_fit, cross / squares, best);
-      best_fit = larger(best_fit, fit);
-    }
-    return best;
-  }
-
-  static void pack(const Tile& tile, int column, uint8_t* group) {
-    Shorts scales = saturate_f16(best_scales(tile));
-    store(group + kScalesAt + 2 * column, scales);
-    for (int step = 0; step < kSteps; ++step) {
-      Words word = {};
-      for (int i = 0; i < 32 / Bits; ++i) {
-        Ints level = to_ints(levels(tile[step * 32 / Bits + i], from_f16(scales)));
-        word |= Words(Bits == 8 ? level & 0xff : level + 8) << (i % 4 * 8 + i / 4 * 4);
-      }
-      store(group + word_at(step, column), word);
-    }
-  }
-
-  template <int Rows, int Vectors>
-  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* block,
-                                         int column, const Input* inputs, int index,
-                                         Prefetcher& prefetcher) {
-    const uint8_t* group = block + index * Quantized::kBytes;
-    Ints dots[Rows][Vectors];
-    FORETELL_EACH(r, Rows) {
-      FORETELL_EACH(v, Vectors) dots[r][v] = inputs[r].corrections[index] + Ints{};
-    }
-    FORETELL_EACH(quad, kGroup / 4) {
-      Words weights[Vectors];
-      FORETELL_EACH(v, Vectors) {
-        weights[v] = load<Words>(group + word_at(quad * Bits / 8, column + v * kLanes));
-        if (Bits == 4) weights[v] = weights[v] >> (quad % 2 * 4) & 0x0f0f0f0fu;
-      }
-      prefetcher.consumed<Vectors * sizeof(Words) * Bits / 8>();
-      FORETELL_EACH(r, Rows) {
-        Words input = splat_word(inputs[r].values + index * kGroup + 4 * quad);
-        FORETELL_EACH(v, Vectors) {
-          dots[r][v] = Bits == 8 ? dot_int8(dots[r][v], weights[v], input)
-                                 : dot_nibbles(dots[r][v], weights[v], input);
-        }
-      }
-    }
-    prefetcher.consumed<Vectors * sizeof(Shorts)>();
-    FORETELL_EACH(v, Vectors) {
-      Floats scales = from_f16(load<Shorts>(group + kScalesAt + 2 * (column + v * kLanes)));
-      FORETELL_EACH(r, Rows) {
-        Floats scale = scales * inputs[r].scales[index];
-        sums[r][v] = multiply_add(to_floats(dots[r][v]), scale, sums[r][v]);
-      }
-    }
-  }
-};
-
-template <class Body>
-FORETELL_INLINE auto with_format(Format format, Body body) {
-  switch (format) {
-    case Format::f32: return body(Plain<float>{});
-    case Format::f16: return body(Plain<uint16_t>{});
-    case Format::compact:  // packed and fed as bf16 is
-    case Format::bf16: return body(Bf16{});
-    case Format::int8: return body(Quantized<8>{});
-    default: return body(Quantized<4>{});
-  }
-}
 
 }  // namespace

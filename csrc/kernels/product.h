@@ -2,10 +2,21 @@
 #pragma once
 
 #include "kernels/compact.h"
+#include "kernels/quantized.h"
 
 namespace {
 
-constexpr size_t kPrefetchBytes = 8192;  // covers memory's latency at one core's bandwidth
+template <class Body>
+FORETELL_INLINE auto with_format(Format format, Body body) {
+  switch (format) {
+    case Format::f32: return body(Plain<float>{});
+    case Format::f16: return body(Plain<uint16_t>{});
+    case Format::compact:  // packed and fed as bf16 is
+    case Format::bf16: return body(Bf16{});
+    case Format::int8: return body(Quantized<8>{});
+    default: return body(Quantized<4>{});
+  }
+}
 
 size_t group_bytes(Format format) {
   return with_format(format, [](auto weights) { return size_t(weights.kBytes); });
@@ -65,23 +76,41 @@ constexpr int vectors_for(int rows, int registers) {
   return vectors;
 }
 
+// Adds the groups from `first` to `end` of a block, for some of a panel's outputs.
+template <class Weights, int Rows, int Vectors>
+FORETELL_INLINE void add_groups(const uint8_t* block, int first, int end, int column,
+                                const typename Weights::Input* inputs, float* sums,
+                                Prefetcher& prefetcher) {
+  Floats held[Rows][Vectors];
+  FORETELL_EACH(r, Rows) {
+    FORETELL_EACH(v, Vectors) held[r][v] = load<Floats>(sums + r * kPanel + column + v * kLanes);
+  }
+  int group = first;
+  do {  // never empty, and a loop that might be makes the compiler copy the sums to the stack
+    Weights::accumulate(held, block, column, inputs, group, prefetcher);
+  } while (++group < end);
+  FORETELL_EACH(r, Rows) {
+    FORETELL_EACH(v, Vectors) store(sums + r * kPanel + column + v * kLanes, held[r][v]);
+  }
+}
+
 // Adds one block of a panel, for a few rows, to sums[Rows][kPanel].
 template <class Weights, int Rows>
 __attribute__((noinline)) void sweep(const uint8_t* block, int groups,
                                      const typename Weights::Input* inputs, float* sums,
                                      Prefetcher prefetcher) {
-  constexpr int kVectors = vectors_for(Rows, Weights::kSums);
-  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-    Floats held[Rows][kVectors];
-    FORETELL_EACH(r, Rows) {
-      FORETELL_EACH(v, kVectors) held[r][v] = load<Floats>(sums + r * kPanel + column + v * kLanes);
-    }
-    int group = 0;
-    do {  // never empty, and a loop that might be makes the compiler copy the sums to the stack
-      Weights::accumulate(held, block, column, inputs, group, prefetcher);
-    } while (++group < groups);
-    FORETELL_EACH(r, Rows) {
-      FORETELL_EACH(v, kVectors) store(sums + r * kPanel + column + v * kLanes, held[r][v]);
+  constexpr int kVectors = vectors_for(Rows, Weights::kSums), kWidth = kVectors * kLanes;
+  if constexpr (kWidth == kPanel) {
+    add_groups<Weights, Rows, kVectors>(block, 0, groups, 0, inputs, sums, prefetcher);
+  } else {
+    // The first columns run through a strip ahead of the pace. A short one keeps that lead small.
+    constexpr int kStrip = parts(4096, Weights::kBytes);  // groups
+    prefetcher.address += kStrip * Weights::kBytes * (kPanel - kWidth) / kPanel;
+    for (int first = 0; first < groups; first += kStrip) {
+      for (int column = 0; column < kPanel; column += kWidth) {
+        add_groups<Weights, Rows, kVectors>(block, first, least(groups, first + kStrip), column,
+                                            inputs, sums, prefetcher);
+      }
     }
   }
 }

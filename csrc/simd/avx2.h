@@ -4,12 +4,13 @@
 #include <immintrin.h>
 
 #define FORETELL_LANES 8
+#define FORETELL_DOTS_PAIRS
 #include "simd/vectors.h"
 
 namespace {
 
-constexpr int kAccumulators = 12;  // of 16 registers; the rest hold weights and inputs
-constexpr int kInt8Offset = 0;
+constexpr int kAccumulators = 12;     // of 16 registers; the rest hold weights and inputs
+constexpr int kPrefetchBytes = 1024;  // on Zen 3, further ahead is slower
 
 FORETELL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
@@ -22,15 +23,28 @@ FORETELL_INLINE Shorts to_f16(Floats values) {
   return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-FORETELL_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
-  __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+// The first or second pair of each word's bytes, as 16-bit values times 256.
+FORETELL_INLINE Words widen_bytes(Words bytes, int pair) {
+  constexpr uint32_t kFirst = 0x01800080, kNext = 0x04000400;  // the index 0x80 gives a zero
+  Words order = Words{0, 1, 2, 3, 0, 1, 2, 3} * kNext + (kFirst + pair * kNext / 2);
+  return Words(_mm256_shuffle_epi8(__m256i(bytes), __m256i(order)));
 }
 
-// The inputs take the weights' signs: with an offset instead, a pair would overflow 16 bits.
-FORETELL_INLINE Ints dot_int8(Ints sums, Words weights, Words inputs) {
-  return dot_nibbles(sums, Words(_mm256_abs_epi8(__m256i(weights))),
-                     Words(_mm256_sign_epi8(__m256i(inputs), __m256i(weights))));
+// Keeps a sum in its register. The compiler would otherwise reorder a chain of them, and spill.
+FORETELL_INLINE Ints settled(__m256i sums) {
+  asm("" : "+x"(sums));
+  return Ints(sums);
+}
+
+FORETELL_INLINE Ints dot_shorts(Ints sums, Words weights, Words inputs) {
+  __m256i pairs = _mm256_madd_epi16(__m256i(weights), __m256i(inputs));
+  return settled(_mm256_add_epi32(__m256i(sums), pairs));
+}
+
+// Unsigned weights and signed inputs, into 16-bit sums.
+FORETELL_INLINE Ints dot_byte_pairs(Ints sums, Words weights, Words inputs) {
+  __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
+  return settled(_mm256_add_epi16(__m256i(sums), pairs));
 }
 
 }  // namespace
