@@ -1,11 +1,13 @@
 """A model's configs and tensors. No remote code and no pickle is ever loaded."""
 
+import json
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
+import ml_dtypes
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
@@ -13,23 +15,28 @@ from foretell.checkpoints.folder import Folder
 from foretell.core.errors import ForetellError, explained
 
 _INDEX = "model.safetensors.index.json"
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 
 
 class Tensors:
-    """Safetensors files, read a tensor at a time. None stays mapped: that would count as memory."""
+    """Safetensors files. The library checks them, but would copy each tensor that it read."""
 
     def __init__(self, owner: str, files: Iterable[Path]) -> None:
         self._owner = owner
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, int]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         for file in files:
-            with explained(f"{file.name} of {owner} is damaged"), safe_open(file, "np") as opened:
-                for name in opened.offset_keys():
-                    entry = opened.get_slice(name)
-                    self._files[name] = file
-                    self.shapes[name] = tuple(entry.get_shape())
-                    self.dtypes[name] = entry.get_dtype()
+            with (
+                explained(f"{file.name} of {owner} is damaged"),
+                safe_open(file, "np") as checked,
+                file.open("rb") as raw,
+            ):
+                header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+                for name in checked.offset_keys():
+                    self._places[name] = (file, raw.tell() + header[name]["data_offsets"][0])
+                    self.shapes[name] = tuple(header[name]["shape"])
+                    self.dtypes[name] = header[name]["dtype"]
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self.shapes:
@@ -41,12 +48,11 @@ class Tensors:
             )
 
     def read(self, name: str) -> NDArray[Any]:
-        with (
-            explained(f"cannot read the tensor {name} of {self._owner}"),
-            safe_open(self._files[name], "np") as opened,
-        ):
-            tensor: NDArray[Any] = opened.get_tensor(name)
-            return tensor
+        """A view of the file. Copy what is to be kept: mapped pages count as memory."""
+        file, offset = self._places[name]
+        with explained(f"cannot read the {self.dtypes[name]} tensor {name} of {self._owner}"):
+            view = np.memmap(file, _DTYPES[self.dtypes[name]], "r", offset, self.shapes[name])
+        return np.require(view, requirements=["ALIGNED", "ENSUREARRAY"])
 
 
 class Checkpoint:

@@ -74,7 +74,7 @@ class Weights:
         )
         check_memory(self.name, int(packed_bits + table_bits) // 8)
 
-        self.embeddings = self._tensors.read(EMBEDDINGS)
+        self.embeddings = self._tensors.read(EMBEDDINGS).copy()
         self.vectors = {name: self._tensors.read(name).astype(np.float32) for name in vector_shapes}
         progress = tqdm(fused, f"Loading {self.name}", leave=False, disable=None)
         self.matrices: dict[Modules, _core.Matrix] = {
