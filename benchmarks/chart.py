@@ -18,5 +18,6 @@ with rc_context({"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.
     colors = ["#2e9e44" if name == "Foretell" else "#9aa4ad" for _, name in speeds]
     bars = axes.barh([name for _, name in speeds], [speed for speed, _ in speeds], color=colors)
     axes.bar_label(bars, fmt="%.1f", padding=3)
+    axes.margins(x=0.1)
     axes.set_xlabel("tokens a second: SmolLM2-1.7B-Instruct, 16-bit weights, 2 cores")
     figure.savefig(sys.argv[2], metadata={"Date": None})
