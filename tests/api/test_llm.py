@@ -214,6 +214,15 @@ def test_an_abandoned_stream_leaves_it_usable(llm):
     assert next(held).result is None
 
 
+@pytest.fixture
+def _interruptible():
+    """A shell's background job starts with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_during_a_long_prompt_returns_before_the_pass_does(llm, monkeypatch):
     prompt, forward, returned, passes = [1] * 500, NativeModel.forward, threading.Event(), []
 
