@@ -156,10 +156,12 @@ def avx2(track: Track) -> Any:
 
 
 def rewrite(track: Track) -> Any:
-    """The file is 60 lines of Python's own colorsys module."""
-    lines = inspect.getsource(colorsys).splitlines(keepends=True)
-    start = next(i for i, line in enumerate(lines) if line.startswith("def rgb_to_hls"))
-    source = "".join(lines[start : start + 60])
+    """The file is 60 lines of Python's own colorsys module.
+
+    They are whole functions: given a broken one, the model writes on past the end of the file.
+    """
+    functions = (colorsys.rgb_to_hls, colorsys.hls_to_rgb, colorsys._v, colorsys.rgb_to_hsv)
+    source = "\n".join(map(inspect.getsource, functions))
     request = "Rename the function _v to _channel in this file. Reply with the whole file."
     case = Case("rewrite", track.chat(f"{request}\n\n```python\n{source}```"))
     return track.race(

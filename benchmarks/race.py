@@ -44,7 +44,8 @@ def race(
         contender.run(warm_up, 24)
     for number, case in enumerate(cases, 1):
         print(f"prompt {number} of {len(cases)}", file=sys.stderr, flush=True)
-        for contender in contenders:
+        first = number % len(contenders)  # so that none always follows the bandwidth probe
+        for contender in (*contenders[first:], *contenders[:first]):
             contender.answers.append(contender.run(case, count))
         bandwidths.append(processor.bandwidth(512 << 20, 6))
     return {
