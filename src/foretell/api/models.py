@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -134,12 +135,17 @@ class Models:
         self._compiled = compiled
         self.source = source
         self._threads = threads
+        self._release_helpers: Callable[[], None] = lambda: None
         self._adapter = find_adapter(adapter)
         self.target = self._load(source, placement, ALL_LAYERS, self._adapter, is_draft=False)
 
     @cached_property
     def processor(self) -> Processor:
         return new_processor(self._threads)
+
+    def hand_over(self) -> None:
+        """Leave the cores to whichever thread works next."""
+        self._release_helpers()
 
     def load_draft(self, draft: DraftModel) -> "NativeModel | TorchModel":
         draft = locate(draft, self.source.name)
@@ -179,10 +185,11 @@ class Models:
             if not _has_torch():
                 advice = 'the torch back end is missing: pip install "foretell[torch]"'
                 raise UnsupportedModelError(f"{error}, and {advice}") from error
-        from foretell.backends.torch import loading
+        from foretell.backends.torch import loading, openmp
         from foretell.backends.torch.compiled import CompiledModel
         from foretell.backends.torch.model import TorchModel
 
+        self._release_helpers = openmp.release_helpers
         if self._threads:
             loading.set_threads(self._threads)
         if isinstance(source.origin, Checkpoint):

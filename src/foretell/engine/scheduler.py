@@ -32,8 +32,12 @@ class Job:
 
 
 class Scheduler:
-    def __init__(self, loop: Loop, max_batch: int) -> None:
+    def __init__(
+        self, loop: Loop, max_batch: int, hand_over: Callable[[], None] = lambda: None
+    ) -> None:
+        """A caller's thread runs `hand_over` as it submits, and the engine's as it goes idle."""
         self.loop = loop
+        self._hand_over = hand_over
         self._max_batch = max_batch
         self._jobs: list[Job] = []
         self._lock = threading.RLock()  # a stream that is collected cancels from anywhere
@@ -46,6 +50,7 @@ class Scheduler:
         return len(self._jobs)
 
     def submit(self, jobs: Sequence[Job]) -> None:
+        self._hand_over()
         with self._lock:
             if self._closed:
                 raise ForetellError("this model has been closed")
@@ -84,6 +89,8 @@ class Scheduler:
     def _drain(self) -> None:
         while batch := self._next_batch():
             self._run(batch)
+        if not self._jobs:
+            self._hand_over()
 
     def _next_batch(self) -> list[Job]:
         with self._lock:
