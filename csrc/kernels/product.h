@@ -69,10 +69,12 @@ void encode(Format format, const float* values, int inputs, int row, int rows, u
   });
 }
 
-// The most vectors of a panel whose sums fit in registers for this many rows.
-constexpr int vectors_for(int rows, int registers) {
+// The most vectors of a panel whose sums fit in registers for this many rows, beside a row of
+// weights and an input.
+constexpr int vectors_for(int rows, int sums) {
+  constexpr int kRegisters = kAccumulators > 16 ? 32 : 16;
   int vectors = kPanel / kLanes;
-  while (vectors > 2 && vectors * rows > registers) vectors /= 2;
+  while (vectors > 2 && (vectors * rows > sums || vectors * (rows + 1) >= kRegisters)) vectors /= 2;
   return vectors;
 }
 
