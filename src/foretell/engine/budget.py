@@ -9,6 +9,7 @@ from foretell.drafters.proposal import MOST_ROWS, Node, Proposal
 _LEAST_CHANCE = 0.015
 _EXPLORE_EVERY = 12  # winning rounds; rows are then half price, so a wrong cost is corrected
 _CHUNK_SECONDS = 0.5  # bounds the wait of other requests, and of Ctrl-C
+_CHUNK_PASSES = 3  # or this many one-row passes, lest a slow model spend its time rereading weights
 _LEAST_CHUNK, _MOST_CHUNK = 12, 192
 
 
@@ -31,7 +32,7 @@ class Budget:
             # One row and then a few show what a pass and a row cost, before any draft is priced.
             return 2 * _LEAST_CHUNK if self._costs.most_rows else 1
         seconds = self._costs.curve(1, _MOST_CHUNK - 1, [context])
-        rows = int((seconds <= max(_CHUNK_SECONDS, 2 * seconds[0])).sum())
+        rows = int((seconds <= max(_CHUNK_SECONDS, _CHUNK_PASSES * seconds[0])).sum())
         return max(_LEAST_CHUNK, rows - rows % _LEAST_CHUNK)
 
     def prices(self, rows: int, contexts: Sequence[int]) -> Prices:
