@@ -1,11 +1,13 @@
 """The budget's decisions, on a simulated clock that only the fake models advance."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from foretell.core.costs import CostModel
 
-from fakes import FakeModel, drafting, generate, nearly_scrambled, scrambled
+from fakes import CLOCK, FakeModel, drafting, generate, nearly_scrambled, scrambled
 
 
 def seconds_of(result):
@@ -72,3 +74,49 @@ def test_costs_are_learned_through_noise_drift_and_stalls():
         costs.record(rows, [context], truth(rows, context) * speed * random.normal(1, 0.05))
     for rows, context in [(1, 100), (12, 100), (30, 100), (8, 2500)]:
         assert costs.seconds(rows, [context]) == pytest.approx(truth(rows, context), rel=0.12)
+
+
+def stalling(function, call, seconds):
+    """The machine stops once, in the middle of this call of `function`."""
+    calls = itertools.count()
+
+    def stalled(*arguments):
+        CLOCK.now += seconds * (next(calls) == call)
+        return function(*arguments)
+
+    return stalled
+
+
+@pytest.mark.parametrize("seconds", [0.1, 0.4, 3600])
+@pytest.mark.parametrize("call", [0, 1, 3, 60])
+@pytest.mark.parametrize("prompt_length", [30, 300])
+def test_one_stall_does_not_lock_a_good_draft_out(prompt_length, call, seconds):
+    draft = FakeModel(lambda history: nearly_scrambled(history[-3:]))
+    draft.forward = stalling(draft.forward, call, seconds)
+    target = FakeModel(lambda history: scrambled(history[-3:]))
+    result = generate(target, drafting(draft, 0.05), prompt=[1] * prompt_length, max_tokens=300)
+    # A stall too short to be told from a slow step is paid off, in about a hundred rounds.
+    assert result.stats.target_passes < (200 if seconds < 2 * target.seconds else 100)
+
+
+def test_each_of_many_stalls_is_forgiven_a_draft_that_pays_between_them():
+    draft = FakeModel(nearly_scrambled)
+    for call in range(0, 900, 100):
+        draft.forward = stalling(draft.forward, call, 25)
+    assert generate(FakeModel(), drafting(draft, 0.05), max_tokens=900).stats.target_passes < 300
+
+
+def test_a_useless_draft_that_is_slow_for_its_size_is_not_forgiven_for_ever():
+    draft = FakeModel(lambda history: scrambled(history, 7))
+    drafter = drafting(draft, 0.05)
+    draft.seconds = 0.3
+    plain, result = (generate(FakeModel(), *each, max_tokens=600) for each in ([], [drafter]))
+    assert seconds_of(result) < 1.05 * seconds_of(plain)
+
+
+@pytest.mark.parametrize(("seconds", "most_passes"), [(0.05, 4), (0.3, 7)])
+def test_a_slow_model_does_not_read_its_prompt_in_crumbs(seconds, most_passes):
+    target = FakeModel(seconds=seconds, free_rows=24)
+    generate(target, prompt=[1] * 300, max_tokens=1)
+    assert len(target.passes) <= most_passes
+    assert seconds * target.passes[-2] / 24 < 1

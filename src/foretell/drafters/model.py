@@ -58,8 +58,7 @@ class ModelDrafter(Drafter):
         self._idle_rounds = 0
 
     def read(self, context: Context, length: int, prices: Prices) -> None:
-        promising = self._hit_rate > prices.rate * self._seconds(1, prices)
-        if (self._gamma or promising) and self._make_ready(context, prices):
+        if (self._gamma or self._is_promising(prices)) and self._make_ready(context, prices):
             self._catch_up(self._followers[context], len(context.tokens) - length)
 
     def extend(self, proposals: Sequence[Proposal], prices: Prices) -> bool:
@@ -99,11 +98,23 @@ class ModelDrafter(Drafter):
                     self._hit_rate += (hit - self._hit_rate) * 0.06
             follower.keep(proposal)
         self._throttle.settle(proposal, prices)
+        if self._idle_rounds == _RETRY_ROUNDS and self._doubts_costs(prices):
+            self._costs = CostModel()
 
     def release(self, context: Context) -> None:
         self._tips.pop(context, None)
         if follower := self._followers.pop(context, None):
             follower.release()
+
+    def _is_promising(self, prices: Prices) -> bool:
+        return self._hit_rate > prices.rate * self._seconds(1, prices)
+
+    def _doubts_costs(self, prices: Prices) -> bool:
+        """Costs that keep it idle are never measured again, and may have come from a stall."""
+        least_read = _LEAST_WINDOW * self._row_seconds(prices)
+        if self._is_promising(prices) and least_read < self._throttle.available(prices) / 2:
+            return False
+        return any(self._seconds(n, prices) > 2 * self._by_size(n, prices) for n in (1, _CHUNK))
 
     def _makes_chain(self, context: Context) -> bool:
         fixed = self._gamma or self._confidence is not None
@@ -151,8 +162,8 @@ class ModelDrafter(Drafter):
         affordable = len(context.tokens) * 2
         if not self._gamma:
             at_stake = (context.limit - len(context.tokens)) * prices.pass_seconds / 2
-            row_seconds = (self._seconds(_CHUNK, prices) - self._seconds(1, prices)) / _CHUNK
-            affordable = int(min(self._throttle.available(prices) / 2, at_stake) / row_seconds)
+            seconds = min(self._throttle.available(prices) / 2, at_stake)
+            affordable = int(seconds / self._row_seconds(prices))
             if affordable < min(_LEAST_WINDOW, follower.lag):
                 return False
         follower.choose_window(affordable)
@@ -171,7 +182,13 @@ class ModelDrafter(Drafter):
     def _seconds(self, rows: int, prices: Prices) -> float:
         if self._costs.most_rows:
             return self._costs.seconds(rows, [0])
+        return self._by_size(rows, prices)
+
+    def _by_size(self, rows: int, prices: Prices) -> float:
         return self._size * (prices.pass_seconds + (rows - 1) * prices.row_seconds)
+
+    def _row_seconds(self, prices: Prices) -> float:
+        return (self._seconds(_CHUNK, prices) - self._seconds(1, prices)) / _CHUNK
 
     def _record(self, steps: Sequence[Step], start: float) -> None:
         rows, contexts = sum(len(step.tree) for step in steps), [s.cache.length for s in steps]
