@@ -71,12 +71,13 @@ def main():
         print("| Clients | " + " | ".join(servers) + " | Alone in the library | Same text |")
         print("|---" * (len(servers) + 3) + "|")
         for clients in CLIENTS:
-            seconds, alone, same, count = dict.fromkeys(servers, 0.0), 0.0, 0, max(4, clients)
-            for _ in range(count // clients):
+            seconds, alone, same, count = dict.fromkeys(servers, 0.0), 0.0, 0, max(12, 3 * clients)
+            for turn in range(count // clients):
                 texts = [next(short) for _ in range(clients)]
                 solo = [llm.generate(chat(text), **SETTINGS) for text in texts]
                 alone += sum(result.stats.decode_seconds for result in solo)
-                for name, (server, extra) in servers.items():
+                for name in list(servers)[:: -1 if turn % 2 else 1]:
+                    server, extra = servers[name]
                     answers, taken = wave(server, texts, extra)
                     seconds[name] += taken
                     if server is own:
