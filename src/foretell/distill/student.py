@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import peft.helpers
 import safetensors.torch
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -15,9 +16,11 @@ from foretell.backends.torch.variants import variant
 from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.distill.lessons import Lesson
+from foretell.distill.loss import loss
+from foretell.distill.muon import Muon
 
 _RANK = 32
-_LEARNING_RATE = 7e-4
+_STEP_SIZE = 2e-4
 _MOST_TOKENS = 2048  # of a lesson, which loses its start; this bounds the memory of a step
 
 
@@ -27,8 +30,8 @@ class Student:
     def __init__(
         self, base: Checkpoint, layers: LayerChoice, start: Adapter | None, device: str, seed: int
     ) -> None:
-        on_cuda = device.startswith("cuda") or (device == "auto" and has_cuda())
-        module = load_module(base, device, "bf16" if on_cuda else "f32")
+        self._in_bf16 = _is_fast_in_bf16(device)
+        module = load_module(base, device, "bf16" if self._in_bf16 else "f32")
         torch.manual_seed(seed)
         self._adapted: Any = (
             peft.PeftModel.from_pretrained(module, start.folder.path, is_trainable=True)
@@ -38,28 +41,21 @@ class Student:
         self._module = variant(self._adapted.get_base_model(), base.name, layers, None)
         self._tokens = min(_MOST_TOKENS, context_of(module.config.get_text_config()))
         self._known = module.get_input_embeddings().num_embeddings
-        self._weights = [each for each in self._module.parameters() if each.requires_grad]
-        self._optimizer = torch.optim.AdamW(self._weights, betas=(0.9, 0.99), weight_decay=0)
+        self._optimizer = Muon([each for each in self._module.parameters() if each.requires_grad])
         self.steps = 0
 
     def learn(self, lesson: Lesson, pace: float) -> float:
-        """One step, at `pace` times the full learning rate. Returns the divergence in nats."""
-        own = self._logits(lesson).log_softmax(-1)
+        """One step, at `pace` times the full size. Returns the loss."""
+        logits = self._logits(lesson)
         best, logprobs = (
-            torch.tensor(rows[-len(own) :], device=own.device)
+            torch.tensor(rows[-len(logits) :], device=logits.device)
             for rows in (lesson.best, lesson.logprobs)
         )
-        # The target's output layer may be padded with ids that the draft lacks.
-        wanted = logprobs.softmax(-1) * (best < own.shape[-1])
-        given = own.gather(-1, best.clamp(max=own.shape[-1] - 1))
-        loss = torch.nn.functional.kl_div(given, wanted, reduction="batchmean")
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
-        self._optimizer.param_groups[0]["lr"] = pace * _LEARNING_RATE
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        mean = loss(logits, best, logprobs)
+        (mean * len(logits)).backward()  # every token counts alike, however long its answer
+        self._optimizer.step(pace * _STEP_SIZE)
         self.steps += 1
-        return loss.item()
+        return mean.item()
 
     @torch.no_grad()
     def hits(self, lesson: Lesson) -> list[bool]:
@@ -70,22 +66,14 @@ class Student:
 
     def save(self, path: Path) -> None:
         """All that training needs to go on."""
-        tensors = {"steps": torch.tensor(self.steps)}
-        for index, weights in enumerate(self._weights):
-            state = {"weights": weights.detach(), **self._optimizer.state[weights]}
-            tensors |= {f"{index}.{name}": tensor for name, tensor in state.items()}
+        tensors = {"steps": torch.tensor(self.steps), **self._optimizer.state}
         safetensors.torch.save_file(tensors, path)
 
     def restore(self, path: Path) -> None:
         tensors = safetensors.torch.load_file(path)
-        self.steps = int(tensors.pop("steps"))
-        states: dict[int, dict[str, torch.Tensor]] = {}
-        for key, tensor in tensors.items():
-            index, name = key.split(".")
-            states.setdefault(int(index), {})[name] = tensor
-        for number, weights in enumerate(self._weights):
-            weights.detach().copy_(states[number].pop("weights"))
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": states})
+        self.steps = int(tensors["steps"])
+        for name, tensor in self._optimizer.state.items():
+            tensor.copy_(tensors[name])
 
     def save_adapter(self, folder: Path, base: str) -> None:
         self._adapted.active_peft_config.base_model_name_or_path = base
@@ -97,9 +85,21 @@ class Student:
         count = min(len(lesson.answer), len(tokens))
         inputs = torch.tensor([tokens], device=self._module.device)
         inputs = inputs.where(inputs < self._known, 0)
-        outputs = self._module(input_ids=inputs, use_cache=False, logits_to_keep=count)
-        logits: torch.Tensor = outputs.logits[0, -count:].float()
+        # Given a count, transformers would slice, and torch would then copy the output layer.
+        places = torch.arange(len(tokens) - count, len(tokens), device=inputs.device)
+        with (  # the LoRA is kept in f32, since its steps are too small for bf16 to hold
+            torch.autocast(inputs.device.type, torch.bfloat16, enabled=self._in_bf16),
+            peft.helpers.disable_input_dtype_casting(self._module),
+        ):
+            outputs = self._module(input_ids=inputs, use_cache=False, logits_to_keep=places)
+        logits: torch.Tensor = outputs.logits.squeeze(0)[-count:]
         return logits
+
+
+def _is_fast_in_bf16(device: str) -> bool:
+    if device.startswith("cuda") or (device == "auto" and has_cuda()):
+        return True
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _lora(module: Any, name: str, layers: LayerChoice) -> peft.LoraConfig:
