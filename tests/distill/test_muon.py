@@ -19,7 +19,7 @@ def test_it_moves_as_torchs_muon_does():
         muon.step(0.01)
         reference.step()
     for mine, other in zip(ours, theirs, strict=True):
-        assert torch.cosine_similarity(mine.flatten(), other.flatten(), 0) > 0.99
+        assert torch.cosine_similarity(mine.flatten(), other.flatten(), 0) > 0.999
         assert (mine.norm() / other.norm()).item() == pytest.approx(1, abs=0.2)
 
 

@@ -56,9 +56,9 @@ def _wide(matrix: torch.Tensor) -> torch.Tensor:
 
 def _inverse_roots(grams: torch.Tensor) -> torch.Tensor:
     """For each `m @ m.T`, a matrix that makes the rows of `m` nearly orthonormal."""
-    norms = torch.linalg.matrix_norm(grams, keepdim=True) + 1e-30
+    traces = torch.einsum("nii->n", grams).view(-1, 1, 1) + 1e-30
     identity = torch.eye(grams.shape[-1], device=grams.device)
-    grams, roots = grams / norms, identity * norms.rsqrt()
+    grams, roots = grams / traces, identity * traces.rsqrt()
     first, third, fifth = _QUINTIC
     for _ in range(_ITERATIONS):
         factor = first * identity + third * grams + fifth * grams @ grams
