@@ -14,17 +14,19 @@
 
 namespace foretell {
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+extern const Kernels avx512_kernels, vnni_kernels, avx2_kernels, neon_kernels, portable_kernels;
 
 namespace {
 
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> sets;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi")) {
-    sets.push_back(&avx512_kernels);
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
+      sets.push_back(&avx512_kernels);
+    }
+    sets.push_back(&vnni_kernels);
   }
   unsigned eax, ebx, ecx, edx;
   bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);

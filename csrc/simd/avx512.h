@@ -1,32 +1,10 @@
 // AVX-512 with bf16, VNNI and VBMI: AMD Zen 4, Intel Sapphire Rapids and later.
 #pragma once
 
-#include <immintrin.h>
-
-#define FORETELL_LANES 16
 #define FORETELL_DOTS_BF16
-#include "simd/vectors.h"
+#include "simd/vnni.h"
 
 namespace {
-
-constexpr int kAccumulators = 24;     // of 32 registers; the rest hold weights and inputs
-constexpr int kPrefetchBytes = 8192;  // covers memory's latency at one core's bandwidth
-constexpr int kInt8Offset = 128;      // the instruction takes weights unsigned
-constexpr __mmask16 kEveryLane = 0xffff;
-
-FORETELL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-  return _mm512_fmadd_ps(a, b, c);
-}
-
-FORETELL_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
-
-FORETELL_INLINE Floats from_f16(Shorts halves) {
-  return _mm512_maskz_cvtph_ps(kEveryLane, __m256i(halves));
-}
-
-FORETELL_INLINE Shorts to_f16(Floats values) {
-  return Shorts(_mm512_maskz_cvtps_ph(kEveryLane, values, _MM_FROUND_TO_NEAREST_INT));
-}
 
 FORETELL_INLINE Floats dot_bf16(Floats sums, Words weights, Words inputs) {
   return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(inputs));
@@ -49,14 +27,6 @@ FORETELL_INLINE void deinterleave(Words first, Words second, Words& lows, Words&
   };
   lows = low_bytes(first, second);
   highs = low_bytes(first >> 8, second >> 8);
-}
-
-FORETELL_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
-}
-
-FORETELL_INLINE Ints dot_int8(Ints sums, Words weights, Words inputs) {
-  return dot_nibbles(sums, weights ^ 0x80808080u, inputs);
 }
 
 }  // namespace
