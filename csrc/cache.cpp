@@ -1,90 +1,89 @@
 #include "cache.h"
 
-#include <algorithm>
-#include <cstring>
-
 #include "checks.h"
 
 namespace foretell {
-namespace {
 
-int pages_for(int slots) { return round_up(slots, kPage) / kPage; }
-
-template <class Stored>
-void move_slot(const Head& head, int from, int to) {
-  auto* source = reinterpret_cast<const Stored*>(head.pages[from / kPage] + head.offset);
-  auto* target = reinterpret_cast<Stored*>(head.pages[to / kPage] + head.offset);
-  from %= kPage;
-  to %= kPage;
-  for (int d = 0; d < head.dim; ++d) target[d * kPage + to] = source[d * kPage + from];
-  std::copy_n(source + (kPage + from) * head.width, head.width, target + (kPage + to) * head.width);
-}
-
-}  // namespace
-
-int CacheLayout::width() const { return round_up(dim, kWidestVector); }
-
-Head Cache::head(int layer, int index) const {
-  size_t offset = (size_t(layer) * layout.heads + index) * layout.head_bytes();
-  return {addresses_.data(), offset, layout.dim, layout.width(), layout.wide};
-}
-
-void Cache::make_writable(int begin, int end) {
-  for (size_t page = begin / kPage; page < size_t(pages_for(end)); ++page) {
-    if (page < pages_.size() && pages_[page].use_count() == 1) continue;
-    auto fresh = std::make_shared<Buffer>(layout.page_bytes());
-    if (page < pages_.size()) std::memcpy(fresh->data(), pages_[page]->data(), fresh->size());
-    addresses_.resize(std::max(addresses_.size(), page + 1));
-    pages_.resize(addresses_.size());
-    addresses_[page] = fresh->data();
-    pages_[page] = std::move(fresh);
-    page_count_ = int(pages_.size());
-  }
-}
-
-// One spare page stays, or a tree that crosses into it would allocate it anew every round.
-void Cache::drop_after(int length) {
-  page_count_ = std::min(int(pages_.size()), pages_for(length) + 1);
-  pages_.resize(page_count_);
-  addresses_.resize(page_count_);
-  parents_.clear();
-  pending_ = 0;
-  length_ = length;
+Cache::Cache(std::shared_ptr<Processor> processor, std::shared_ptr<const States> blank)
+    : processor(std::move(processor)), blank(std::move(blank)) {
+  for (const auto& state : *this->blank) states_.push_back(state->fork(0));
 }
 
 void Cache::keep(const std::vector<int>& path) {
   std::lock_guard lock(processor->mutex);
-  int count = int(path.size()), in_place = 0, start = length_;
-  for (int i = 0; i < count; ++i) {
+  for (size_t i = 0; i < path.size(); ++i) {
     require(path[i] >= 0 && path[i] < pending_ && parents_[path[i]] == (i ? path[i - 1] : -1),
             "the nodes to keep are not a path from a root");
-    in_place += path[i] == i;
   }
-  if (in_place < count) {
-    make_writable(start + in_place, start + count);
-    auto move = layout.wide ? move_slot<float> : move_slot<uint16_t>;
-    processor->pool.run(layout.layers * layout.heads, [&](int index, int) {
-      Head own = head(index / layout.heads, index % layout.heads);
-      for (int i = in_place; i < count; ++i) move(own, start + path[i], start + i);
-    });
-  }
-  drop_after(start + count);
+  for (auto& state : states_) state->keep(processor->pool, length_, path);
+  cut(length_ + int(path.size()));
+}
+
+int Cache::reusable(int length) const {
+  std::lock_guard lock(processor->mutex);
+  return common_reusable(length);
+}
+
+void Cache::checkpoint() {
+  std::lock_guard lock(processor->mutex);
+  for (auto& state : states_) state->checkpoint(length_);
 }
 
 void Cache::truncate(int length) {
   std::lock_guard lock(processor->mutex);
-  require(length >= 0 && length <= length_, "the cache does not hold that many tokens");
-  drop_after(length);
+  require(common_reusable(length) == length, "the cache cannot go back to that token");
+  cut(length);
 }
 
 std::unique_ptr<Cache> Cache::fork(int length) const {
   std::lock_guard lock(processor->mutex);
-  require(length >= 0 && length <= length_, "the cache does not hold that many tokens");
-  auto copy = std::make_unique<Cache>(processor, layout);
-  copy->pages_.assign(pages_.begin(), pages_.begin() + pages_for(length));
-  copy->addresses_.assign(addresses_.begin(), addresses_.begin() + pages_for(length));
-  copy->drop_after(length);
+  require(common_reusable(length) == length, "the cache cannot go back to that token");
+  auto copy = std::make_unique<Cache>(processor, blank);
+  for (size_t i = 0; i < states_.size(); ++i) copy->states_[i] = states_[i]->fork(length);
+  copy->cut(length);
   return copy;
+}
+
+std::vector<int> Cache::positions(const std::vector<int>& parents) const {
+  std::lock_guard lock(processor->mutex);
+  std::vector<int> all;
+  for (int parent : pending_with(parents)) all.push_back(parent < 0 ? length() : all[parent] + 1);
+  return {all.begin() + pending_, all.end()};
+}
+
+// The parents of the pending nodes, and then of the new ones.
+std::vector<int> Cache::pending_with(const std::vector<int>& parents) const {
+  std::vector<int> all = parents_;
+  for (int parent : parents) {
+    require(parent >= -1 && parent < int(all.size()), "a parent must precede its child");
+    all.push_back(parent);
+  }
+  require(length_ + all.size() <= size_t(kLargestSize), "the sequence is too long");
+  return all;
+}
+
+// One state may send another further back, so they are asked until they agree.
+int Cache::common_reusable(int length) const {
+  require(length >= 0 && length <= length_, "the cache does not hold that many tokens");
+  for (int asked = -1; asked != length;) {
+    asked = length;
+    for (const auto& state : states_) length = state->reusable(length);
+  }
+  return length;
+}
+
+void Cache::cut(int length) {
+  for (auto& state : states_) state->truncate(length);
+  parents_.clear();
+  pending_ = 0;
+  length_ = length;
+  count_bytes();
+}
+
+void Cache::count_bytes() {
+  size_t bytes = 0;
+  for (const auto& state : states_) bytes += state->bytes();
+  bytes_ = bytes;
 }
 
 }  // namespace foretell

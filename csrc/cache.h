@@ -1,7 +1,7 @@
-// One sequence's keys and values, in pages that are allocated on use and copied only on write.
+// All that a decoder's mixers remember of one sequence.
 //
-// The first length() slots hold kept tokens, each in the slot of its position. Pending tree nodes
-// follow in the order in which they were run.
+// The first length() tokens are kept. The nodes of a tree follow as pending, in the order in which
+// they were run, until keep() chooses a path among them.
 #pragma once
 
 #include <memory>
@@ -11,49 +11,66 @@
 
 namespace foretell {
 
-struct CacheLayout {
-  int layers, heads, dim;
-  bool wide;  // f32 rather than f16
+// One kind of mixer's part of a cache. The cache checks every argument and holds the lock.
+class State {
+ public:
+  virtual ~State() = default;
 
-  int width() const;
-  size_t head_bytes() const { return size_t(2) * kPage * width() * (wide ? 4 : 2); }
-  size_t page_bytes() const { return head_bytes() * layers * heads; }
-
-  bool operator==(const CacheLayout& other) const {
-    return layers == other.layers && heads == other.heads && dim == other.dim && wide == other.wide;
-  }
+  virtual size_t bytes() const = 0;
+  // Makes room for the pending nodes in slots [begin, end).
+  virtual void reserve(int begin, int end) = 0;
+  // Puts a path of the pending nodes after the `length` kept tokens. A truncate follows.
+  virtual void keep(Pool&, int length, const std::vector<int>& path) = 0;
+  // The most tokens, up to `length`, that it can be cut back to.
+  virtual int reusable(int length) const = 0;
+  // Keeps the present `length` reusable, however far the sequence goes on.
+  virtual void checkpoint(int length) = 0;
+  virtual void truncate(int length) = 0;
+  virtual std::unique_ptr<State> fork(int length) const = 0;
 };
+
+using States = std::vector<std::unique_ptr<State>>;
 
 class Cache {
  public:
-  Cache(std::shared_ptr<Processor> processor, CacheLayout layout)
-      : processor(std::move(processor)), layout(layout) {}
+  // `blank` has a decoder's empty states, and tells its caches from another's.
+  Cache(std::shared_ptr<Processor>, std::shared_ptr<const States> blank);
+  Cache(const Cache&) = delete;
 
   int length() const { return length_; }
   int pending() const { return pending_; }
-  size_t bytes() const { return page_count_ * layout.page_bytes(); }
+  size_t bytes() const { return bytes_; }
 
   // Keeps a path of pending nodes, from a root downwards, and drops the other pending nodes.
   void keep(const std::vector<int>& path);
+  // The most tokens, up to `length`, that truncate() and fork() accept.
+  int reusable(int length) const;
+  // Keeps the present length reusable, however far the sequence goes on.
+  void checkpoint();
   // Drops the pending nodes and all but the first `length` tokens.
   void truncate(int length);
   // A second cache that starts with this one's first `length` tokens.
   std::unique_ptr<Cache> fork(int length) const;
+  // The positions that new nodes with these parents would have.
+  std::vector<int> positions(const std::vector<int>& parents) const;
+
+  State& state(int index) { return *states_[index]; }
 
   const std::shared_ptr<Processor> processor;
-  const CacheLayout layout;
+  const std::shared_ptr<const States> blank;
 
  private:
-  friend class Pass;
+  friend class Batch;
 
-  void make_writable(int begin, int end);
-  void drop_after(int length);
-  Head head(int layer, int index) const;
+  std::vector<int> pending_with(const std::vector<int>& parents) const;
+  int common_reusable(int length) const;
+  void cut(int length);
+  void count_bytes();
 
-  std::vector<std::shared_ptr<Buffer>> pages_;
-  std::vector<uint8_t*> addresses_;  // of pages_, as the kernels take them
-  std::vector<int> parents_;         // of the pending nodes; -1 is the last kept token
-  std::atomic<int> length_{0}, pending_{0}, page_count_{0};  // read without the lock
+  States states_;
+  std::vector<int> parents_;                 // of the pending nodes; -1 is the last kept token
+  std::atomic<int> length_{0}, pending_{0};  // read without the lock
+  std::atomic<size_t> bytes_{0};             // likewise
 };
 
 }  // namespace foretell

@@ -11,6 +11,8 @@ namespace foretell {
 
 enum class Format { f32, f16, bf16, int8, int4, compact };  // compact: bf16 in about 12 bits
 
+enum class Activation { silu, gelu, gelu_tanh };
+
 // A matrix is stored as panels, each a run of groups, contiguous in reading order.
 constexpr int kPanel = 32;   // outputs in a panel
 constexpr int kGroup = 32;   // inputs in a group, which shares a quantization scale
@@ -44,6 +46,13 @@ struct Query {
   Lineage lineage;
 };
 
+// How a query's dot product with a key becomes a score.
+struct Scoring {
+  float scale;
+  float cap;   // a score is cap * tanh(score / cap); 0 for none
+  int window;  // how many positions a query sees, or 0 for all
+};
+
 // One key-value head of one layer. In each page it holds keys as [width][kPage], then values as
 // [kPage][width].
 struct Head {
@@ -64,6 +73,9 @@ struct Kernels {
   size_t (*group_bytes)(Format);
   // Packs up to kPanel rows of floating-point weights; a null row is zero.
   void (*pack)(Format source, const uint8_t* const* rows, int inputs, Format, uint8_t* panel);
+  // The reverse, for one column of a panel in f32, f16 or bf16.
+  void (*unpack)(Format, const uint8_t* panel, int inputs, int column, float* out);
+  bool (*all_finite)(Format source, const uint8_t* weights, int count);
   // Rewrites a bf16 panel as compact and returns its size; with a null `out`, only measures it.
   // Null on an instruction set that has no use for that format.
   size_t (*compact)(const uint8_t* panel, int inputs, uint8_t* out);
@@ -72,14 +84,19 @@ struct Kernels {
   // Computes one panel of the product. `scratch` holds rows * kPanel floats.
   void (*multiply)(const Product&, int panel, float* scratch);
 
-  void (*normalize)(const float* values, const float* weights, int count, float epsilon,
-                    float* out);
-  void (*swiglu)(const float* gate, const float* up, int count, float* out);
+  // RMSNorm if `bias` is null, and else LayerNorm.
+  void (*normalize)(const float* values, const float* weights, const float* bias, int count,
+                    float epsilon, float* out);
+  // The activation of each value, times its factor unless `factors` is null.
+  void (*activate)(Activation, const float* values, const float* factors, int count, float* out);
+  // Multiplies by `factor`, and then applies a soft cap unless `cap` is 0.
+  void (*scale)(float* values, int count, float factor, float cap);
+  // out += values * factor
+  void (*add)(const float* values, int count, float factor, float* out);
   void (*rotate)(float* values, const float* cos, const float* sin, int half);
 
-  void (*remember)(const Head&, int slot, const float* key, const float* value);
-  // `window` is how many positions a query sees, or 0 for all.
-  void (*attend)(const Head&, const Query*, int count, int window, float* scratch);
+  void (*write_kv)(const Head&, int slot, const float* key, const float* value);
+  void (*attend)(const Head&, const Query*, int count, Scoring, float* scratch);
 
   float (*maximum)(const float* values, int count);
   // The sum of exp((value - top) * scale) over the values that are at least `floor`.

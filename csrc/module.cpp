@@ -1,6 +1,7 @@
 // The Python bindings. Whatever takes time or the processor's lock releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -8,8 +9,8 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "checks.h"
-#include "transformer.h"
+#include "attention.h"
+#include "decoder.h"
 #include "vocabulary.h"
 
 namespace nb = nanobind;
@@ -22,39 +23,72 @@ template <class Item, size_t Dimensions>
 using Array = nb::ndarray<const Item, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Released = nb::call_guard<nb::gil_scoped_release>;
 
-void make_matrix(Matrix* self, Processor& processor, const std::vector<Array<uint8_t, 2>>& parts,
-                 Format source, Format format) {
-  size_t item = source == Format::f32 ? 4 : 2;
-  std::vector<const uint8_t*> rows;
-  for (const auto& part : parts) {
-    require(part.is_valid() && part.shape(1) == parts[0].shape(1) && is_size(part.shape(0)) &&
-                is_size(part.shape(1) / item) && part.shape(1) % item == 0,
-            "a matrix's parts must have rows of one length");
-    for (size_t row = 0; row < part.shape(0); ++row) rows.push_back(&part(row, 0));
-  }
-  require(!parts.empty(), "a matrix needs weights");
-  nb::gil_scoped_release released;
-  new (self) Matrix(processor, rows, int(parts[0].shape(1) / item), source, format);
+using Floats = std::vector<float>;
+using Numpy = nb::ndarray<nb::numpy, float>;
+
+Numpy as_numpy(std::unique_ptr<float[]> values, std::initializer_list<size_t> shape) {
+  nb::capsule owner(values.get(), [](void* data) noexcept { delete[] static_cast<float*>(data); });
+  return Numpy(values.release(), shape, owner);
 }
 
-auto forward(Transformer& model,
-             const std::vector<std::tuple<std::shared_ptr<Cache>, std::vector<int>, int>>& batch,
-             Array<float, 2> embeddings) {
-  require(embeddings.shape(1) == size_t(model.hidden()), "the embeddings have the wrong width");
+void make_matrix(Matrix* self, Processor& processor, Array<uint8_t, 2> bytes, Format source,
+                 Format format) {
+  size_t item = source == Format::f32 ? 4 : 2;
+  require(is_size(bytes.shape(0)) && is_size(bytes.shape(1) / item) && bytes.shape(1) % item == 0,
+          "a matrix's size is out of range");
+  nb::gil_scoped_release released;
+  new (self) Matrix(processor, bytes.data(), int(bytes.shape(0)), int(bytes.shape(1) / item),
+                    source, format);
+}
+
+Numpy unpack(const Matrix& matrix, const Processor& processor, const std::vector<int>& rows) {
+  size_t width = matrix.inputs;
+  std::unique_ptr<float[]> values(new float[rows.size() * width]);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    matrix.unpack(processor.kernels, rows[i], &values[i * width]);
+  }
+  return as_numpy(std::move(values), {rows.size(), width});
+}
+
+void make_attention(Attention* self, int heads, int kv_heads, int head_dim, float scale, float cap,
+                    int window, std::shared_ptr<Rope> rope, std::optional<Norm> query_norm,
+                    std::optional<Norm> key_norm, std::optional<Norm> value_norm, float growth,
+                    int growth_period, std::optional<int> shared_layer, bool wide_cache) {
+  new (self) Attention({heads,
+                        kv_heads,
+                        head_dim,
+                        {scale, cap, window},
+                        rope,
+                        query_norm,
+                        key_norm,
+                        value_norm,
+                        growth,
+                        growth_period,
+                        shared_layer,
+                        wide_cache});
+}
+
+std::pair<Numpy, Numpy> forward(
+    Decoder& model,
+    const std::vector<std::tuple<std::shared_ptr<Cache>, std::vector<int>, int>>& batch,
+    Array<float, 2> hidden, std::optional<Array<float, 2>> side, std::vector<int> taps) {
+  size_t rows = hidden.shape(0), width = model.hidden(), scored = 0;
+  require(hidden.shape(1) == width, "the hidden states have the wrong width");
+  require(side ? side->shape(0) == rows && side->shape(1) == size_t(model.side_width())
+               : model.side_width() == 0,
+          "the side input has the wrong shape");
   std::vector<Step> steps;
-  size_t scored = 0;
   for (const auto& [cache, parents, count] : batch) {
     steps.push_back({cache.get(), parents, count});
     scored += count;
   }
-  float* logits;
+  Outputs outputs;
   {
     nb::gil_scoped_release released;
-    logits = model.forward(steps, embeddings.data(), embeddings.shape(0)).release();
+    outputs = model.forward(steps, {hidden.data(), side ? side->data() : nullptr, rows, taps});
   }
-  nb::capsule owner(logits, [](void* data) noexcept { delete[] static_cast<float*>(data); });
-  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(logits, {scored, size_t(model.vocabulary())},
-                                                    owner);
+  return {as_numpy(std::move(outputs.logits), {scored, size_t(model.vocabulary())}),
+          as_numpy(std::move(outputs.hidden), {taps.size(), rows, width})};
 }
 
 Logits logits_of(const Processor& processor, const Array<float, 1>& row) {
@@ -66,6 +100,7 @@ Logits logits_of(const Processor& processor, const Array<float, 1>& row) {
 
 NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // a model that is alive at exit is no fault
+  module.attr("LONGEST_SEQUENCE") = kLargestSize;
   module.def("instruction_sets", instruction_sets);
 
   nb::enum_<Format>(module, "Format")
@@ -75,6 +110,11 @@ NB_MODULE(_core, module) {
       .value("int8", Format::int8)
       .value("int4", Format::int4)
       .value("compact", Format::compact);
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
 
   nb::class_<Filter>(module, "Filter")
       .def(nb::init<float, int, float, float>(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a);
@@ -93,38 +133,68 @@ NB_MODULE(_core, module) {
               int most) { return logits_of(self, row).rank(filter, key, most); });
 
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", make_matrix, "processor"_a, "parts"_a, "source"_a, "format"_a)
-      .def_prop_ro("nbytes", &Matrix::bytes);
+      .def("__init__", make_matrix, "processor"_a, "weights"_a, "source"_a, "format"_a)
+      .def_prop_ro("nbytes", &Matrix::bytes)
+      .def_prop_ro("unpacks", &Matrix::unpacks)
+      .def("unpack", unpack, "processor"_a, "rows"_a);
 
   nb::class_<LowRank>(module, "LowRank")
-      .def(nb::init<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>, int>(), "down"_a, "up"_a,
-           "offset"_a);
+      .def(nb::init<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>>(), "down"_a, "up"_a);
 
   nb::class_<Linear>(module, "Linear")
-      .def(nb::init<std::shared_ptr<Matrix>, std::vector<float>, std::vector<LowRank>>(),
-           "matrix"_a, "bias"_a, "adapters"_a);
+      .def(nb::init<std::shared_ptr<Matrix>, Floats, std::optional<LowRank>>(), "matrix"_a,
+           "bias"_a, "adapter"_a.none());
 
-  using Floats = std::vector<float>;
+  nb::class_<Projection>(module, "Projection").def(nb::init<std::vector<Linear>>(), "parts"_a);
+
+  nb::class_<Norm>(module, "Norm")
+      .def(nb::init<Floats, Floats, float>(), "weights"_a, "bias"_a, "epsilon"_a);
+
+  nb::class_<Rope>(module, "Rope").def(nb::init<Floats, float>(), "frequencies"_a, "scale"_a);
+
+  nb::class_<Mixer>(module, "Mixer");
+
+  nb::class_<Attention, Mixer>(module, "Attention")
+      .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "cap"_a,
+           "window"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(),
+           "value_norm"_a.none(), "growth"_a, "growth_period"_a, "shared_layer"_a.none(),
+           "wide_cache"_a);
+
+  nb::class_<Block>(module, "Block")
+      .def(nb::init<std::optional<Norm>, Projection, Projection, std::optional<Norm>, float>(),
+           "before"_a.none(), "inputs"_a, "output"_a, "after"_a.none(), "scale"_a);
+
+  nb::class_<FeedForward>(module, "FeedForward")
+      .def(nb::init<Block, Activation, std::optional<int>>(), "block"_a, "activation"_a,
+           "side_offset"_a.none());
+
   nb::class_<Layer>(module, "Layer")
-      .def(nb::init<Floats, Linear, Floats, Floats, int, Linear, Floats, Linear, Linear>(),
-           "attention_norm"_a, "qkv"_a, "query_norm"_a, "key_norm"_a, "window"_a, "output"_a,
-           "mlp_norm"_a, "gate_up"_a, "down"_a);
+      .def(nb::init<Block, std::shared_ptr<Mixer>, std::vector<FeedForward>, float>(), "block"_a,
+           "mixer"_a, "feed_forwards"_a, "scale"_a);
 
-  nb::class_<Shape>(module, "Shape")
-      .def(nb::init<int, int, int, float, Floats, float, bool>(), "heads"_a, "kv_heads"_a,
-           "head_dim"_a, "epsilon"_a, "frequencies"_a, "rotation_scale"_a, "wide_cache"_a);
+  nb::class_<SideInput>(module, "SideInput")
+      .def(nb::init<Projection, Norm>(), "projection"_a, "norm"_a);
+
+  nb::class_<Output>(module, "Output")
+      .def(nb::init<Norm, Projection, float, float>(), "norm"_a, "projection"_a, "scale"_a,
+           "cap"_a);
 
   nb::class_<Cache>(module, "Cache")
       .def_prop_ro("length", &Cache::length)
       .def_prop_ro("pending", &Cache::pending)
       .def_prop_ro("nbytes", &Cache::bytes)
       .def("keep", &Cache::keep, "path"_a, Released())
+      .def("reusable", &Cache::reusable, "length"_a, Released())
+      .def("checkpoint", &Cache::checkpoint, Released())
       .def("truncate", &Cache::truncate, "length"_a, Released())
-      .def("fork", &Cache::fork, "length"_a, Released());
+      .def("fork", &Cache::fork, "length"_a, Released())
+      .def("positions", &Cache::positions, "parents"_a, Released());
 
-  nb::class_<Transformer>(module, "Transformer")
-      .def(nb::init<std::shared_ptr<Processor>, Shape, std::vector<Layer>, Floats, Linear>(),
-           "processor"_a, "shape"_a, "layers"_a, "norm"_a, "head"_a)
-      .def("new_cache", &Transformer::new_cache)
-      .def("forward", forward, "steps"_a, "embeddings"_a);
+  nb::class_<Decoder>(module, "Decoder")
+      .def(nb::init<std::shared_ptr<Processor>, std::optional<SideInput>, std::vector<Layer>,
+                    Output>(),
+           "processor"_a, "side"_a.none(), "layers"_a, "output"_a)
+      .def("new_cache", &Decoder::new_cache)
+      .def("forward", forward, "steps"_a, "hidden"_a, "side"_a = nb::none(),
+           "taps"_a = std::vector<int>());
 }

@@ -54,6 +54,12 @@ class FakeCache:
         assert [self.paths[node] for node in path] == [kept[: i + 1] for i in range(len(kept))]
         self.tokens, self.paths = self.tokens + kept, []
 
+    def reusable(self, length):
+        return length
+
+    def checkpoint(self):
+        pass
+
     def truncate(self, length):
         assert length <= self.length
         self.tokens, self.paths = self.tokens[:length], []

@@ -4,10 +4,14 @@ import copy
 import json
 
 import numpy as np
+import peft
 import tokenizers
 import torch
 import transformers
 
+from foretell.backends.native.model import NativeModel, new_processor
+from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.folder import Folder
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
 
@@ -49,12 +53,22 @@ def tokenizer(*, reverse=False, template=TEMPLATE):
     )
 
 
+def config(family="llama", **settings):
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(SIZES | settings))
+
+
 def model(family="llama", seed=0, **settings):
+    return built_from(config(family, **settings), seed)
+
+
+def built_from(config, seed=0, loader=transformers.AutoModelForCausalLM):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SIZES | settings))
-    built = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    # Only the eager attention applies a soft cap.
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    built = loader.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
+    scalars = [each for name, each in built.named_buffers() if name.endswith("layer_scalar")]
     with torch.no_grad():
-        for weights in built.parameters():
+        for weights in (*built.parameters(), *scalars):
             if weights.ndim == 1:  # norms start at 1 and biases at 0, which would hide a slip
                 weights += 0.2 * torch.randn_like(weights)
     return built
@@ -102,6 +116,23 @@ def reference_tokens(built, tokens, count, **options):
 def chain_logits(runner, tokens):
     step = Step(runner.new_cache(), Tree.chain(tokens), len(tokens))
     return np.asarray(runner.forward([step])[0].values)
+
+
+def native(folder, format=None, threads=2, **options):
+    checkpoint = Checkpoint(Folder.find(folder))
+    return NativeModel.load(checkpoint, new_processor(threads), format, **options)
+
+
+def adapted(folder, base=None, **settings):
+    """`base` with a random LoRA, which is saved in `folder`."""
+    base = base or model()
+    base.name_or_path = "someone/base"
+    built = peft.get_peft_model(base, peft.LoraConfig(r=5, task_type="CAUSAL_LM", **settings))
+    for name, weights in built.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weights, std=0.05)
+    built.save_pretrained(folder, save_embedding_layers="lm_head" in settings["target_modules"])
+    return built.eval()
 
 
 def random_tokens(count, seed=0):

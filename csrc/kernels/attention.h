@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/formats.h"
+#include "kernels/rows.h"
 
 namespace {
 
@@ -69,7 +70,7 @@ Stored* value_at(const Head& head, int slot) {
 }
 
 template <class Stored>
-void remember_as(const Head& head, int slot, const float* key, const float* value) {
+void write_kv_as(const Head& head, int slot, const float* key, const float* value) {
   Stored* column = keys_of<Stored>(head, slot / kPage) + slot % kPage;
   for (int i = 0; i < head.width; i += kLanes) {
     narrow(value_at<Stored>(head, slot) + i, load_some(value + i, head.dim - i));
@@ -89,11 +90,12 @@ int first_seen(const Lineage& lineage, int window) {
 
 // Turns scores by slot into weights by position, from `begin` on, and returns their sum. A position
 // outside the window weighs exactly 0, so it makes no difference where `begin` lies.
-float soften(float* scores, const Lineage& lineage, int begin, int window) {
+float softmax(float* scores, const Lineage& lineage, int begin, Scoring scoring) {
   int end = lineage.position + 1;
   for (int at = most(begin, lineage.trunk); at < end; ++at)
     scores[at] = scores[slot_of(lineage, at)];
-  for (int at = begin; at < first_seen(lineage, window); ++at) scores[at] = -kInfinity;
+  if (scoring.cap) scale(scores + begin, end - begin, 1, scoring.cap);
+  for (int at = begin; at < first_seen(lineage, scoring.window); ++at) scores[at] = -kInfinity;
   store(scores + end, splat(-kInfinity));
   float top = maximum(scores + begin, parts(end - begin, kLanes) * kLanes);
   Floats sums = {};
@@ -120,12 +122,12 @@ void add_values(const Head& head, const Lineage& lineage, int at, int end, const
 }
 
 template <class Stored>
-void attend_as(const Head& head, const Query* queries, int count, int window, float* scratch) {
+void attend_as(const Head& head, const Query* queries, int count, Scoring scoring, float* scratch) {
   // All the queries see positions [begin, shared) in the same slots; none sees a slot past `last`.
   int begin = INT32_MAX, shared = INT32_MAX, last = 0;
   for (int i = 0; i < count; ++i) {
     const Lineage& lineage = queries[i].lineage;
-    begin = least(begin, first_seen(lineage, window) / kPage * kPage);
+    begin = least(begin, first_seen(lineage, scoring.window) / kPage * kPage);
     shared = least(shared, lineage.trunk);
     last = most(last, slot_of(lineage, lineage.position));
   }
@@ -137,10 +139,10 @@ void attend_as(const Head& head, const Query* queries, int count, int window, fl
   float* scores = mixed + count * width;   // [count][stride]
   float* sums = scores + count * stride;   // [count]
 
-  float scale = 1 / __builtin_sqrtf(head.dim);
   memset(mixed, 0, sizeof(float) * count * width);
   for (int i = 0; i < count; ++i) {
-    for (int d = 0; d < head.dim; ++d) vectors[i * width + d] = queries[i].vector[d] * scale;
+    for (int d = 0; d < head.dim; ++d)
+      vectors[i * width + d] = queries[i].vector[d] * scoring.scale;
   }
   for (int page = begin / kPage; page < pages; ++page) {
     float* out = scores + page * kPage;
@@ -151,7 +153,7 @@ void attend_as(const Head& head, const Query* queries, int count, int window, fl
         count, page + 1 < pages ? keys_of<Stored>(head, page + 1) : value_at<Stored>(head, begin));
   }
   for (int i = 0; i < count; ++i) {
-    sums[i] = soften(scores + i * stride, queries[i].lineage, begin, window);
+    sums[i] = softmax(scores + i * stride, queries[i].lineage, begin, scoring);
   }
   add_values<Stored>(head, queries[0].lineage, begin, shared, scores, stride, count, mixed);
   for (int i = 0; i < count; ++i) {
@@ -163,12 +165,12 @@ void attend_as(const Head& head, const Query* queries, int count, int window, fl
   }
 }
 
-void remember(const Head& head, int slot, const float* key, const float* value) {
-  (head.wide ? remember_as<float> : remember_as<uint16_t>)(head, slot, key, value);
+void write_kv(const Head& head, int slot, const float* key, const float* value) {
+  (head.wide ? write_kv_as<float> : write_kv_as<uint16_t>)(head, slot, key, value);
 }
 
-void attend(const Head& head, const Query* queries, int count, int window, float* scratch) {
-  (head.wide ? attend_as<float> : attend_as<uint16_t>)(head, queries, count, window, scratch);
+void attend(const Head& head, const Query* queries, int count, Scoring scoring, float* scratch) {
+  (head.wide ? attend_as<float> : attend_as<uint16_t>)(head, queries, count, scoring, scratch);
 }
 
 }  // namespace

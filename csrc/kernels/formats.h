@@ -67,6 +67,11 @@ struct Plain : Sized<kGroup * kPanel * sizeof(Stored)> {
     }
   }
 
+  static float unpack(const uint8_t* panel, int input, int column) {
+    const Stored* weights = reinterpret_cast<const Stored*>(panel) + input * kPanel;
+    return widen(weights + column / kLanes * kLanes)[column % kLanes];
+  }
+
   template <int Rows, int Vectors>
   static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* block,
                                          int column, const Input* inputs, int index,
@@ -95,6 +100,12 @@ struct Bf16 : Sized<kGroup * kPanel * 2> {
     for (int k = 0; k < kGroup; k += 2) {
       store(group + word_at(k / 2, column), to_bf16(tile[k]) | to_bf16(tile[k + 1]) << 16);
     }
+  }
+
+  static float unpack(const uint8_t* panel, int input, int column) {
+    uint32_t bits = load<uint16_t>(panel + word_at(input / 2, column) + input % 2 * 2);
+    bits <<= 16;
+    return load<float>(&bits);
   }
 
   template <int Rows, int Vectors>

@@ -43,6 +43,7 @@ def test_bf16_is_no_further_from_float32_than_transformers_own_bf16(instruction_
     ("target", "small", "backend"),
     [
         ("openai-community/gpt2", "distilbert/distilgpt2", "torch"),
+        ("openai-community/gpt2", "distilbert/distilgpt2", "native"),
         ("HuggingFaceTB/SmolLM2-360M-Instruct", tiny.SMOL, "native"),
     ],
 )
@@ -53,8 +54,7 @@ def test_each_recipe_gives_the_greedy_text_of_transformers(target, small, backen
         {"draft": DraftModel("self", skip_layers=[5, 7, 9], gamma=4)},
         {"draft": Lookup(ngram=2, length=3)},
     ]
-    with foretell.load(target, weights="f32", device="cpu", draft=None) as llm:
-        assert llm.backend == backend
+    with foretell.load(target, weights="f32", backend=backend, device="cpu", draft=None) as llm:
         expected = tiny.reference_tokens(pretrained(target), llm.tokenizer.encode(STORY), 32)
         for recipe in recipes:
             result = llm.generate(STORY, max_tokens=32, **recipe)

@@ -2,35 +2,28 @@ import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 
 import foretell
 from foretell import DraftModel, ForetellError
 from foretell.api.llm import load_models
 
 import tiny
+from tiny import adapted
 
 TOKENS = tiny.random_tokens(40)
 LORAS = {
     "plain": {"target_modules": ["q_proj", "v_proj"]},
     "rslora": {"target_modules": "all-linear", "use_rslora": True, "lora_alpha": 3},
     "head": {"target_modules": ["lm_head", "up_proj"]},
+    "some layers": {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": [1]},
+    "exclusions": {"target_modules": r".*\.[qk]_proj", "exclude_modules": r".*\.0\..*"},
     "patterns": {
         "target_modules": ["k_proj", "o_proj", "down_proj"],
         "rank_pattern": {"k_proj": 3},
         "alpha_pattern": {r"^model\.layers\.1\.mlp\.down_proj": 20, "o_proj": 2},
     },
 }
-
-
-def adapted(folder, base=None, **settings):
-    base = base or tiny.model()
-    base.name_or_path = "someone/base"
-    built = peft.get_peft_model(base, peft.LoraConfig(r=5, task_type="CAUSAL_LM", **settings))
-    for name, weights in built.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(weights, std=0.05)
-    built.save_pretrained(folder, save_embedding_layers="lm_head" in settings["target_modules"])
-    return built.eval()
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
@@ -69,11 +62,12 @@ def test_an_adapter_on_the_draft_changes_the_guesses_and_not_the_text(
     )
 
 
-def test_an_adapter_on_gpt2s_transposed_layers(tmp_path):
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_an_adapter_on_gpt2s_transposed_layers(tmp_path, backend):
     folder = tiny.save(tiny.model("gpt2"), tmp_path / "base")
     settings = {"target_modules": ["c_attn"], "fan_in_fan_out": True}
     expected = tiny.reference_logits(adapted(tmp_path, tiny.model("gpt2"), **settings), TOKENS)
-    model = load_models(folder, adapter=tmp_path, device="cpu").target
+    model = load_models(folder, adapter=tmp_path, backend=backend, device="cpu").target
     assert np.abs(tiny.chain_logits(model, TOKENS) - expected).max() < 1e-4
 
 
@@ -98,3 +92,57 @@ def test_variants_are_refused_by_name(target, tmp_path, settings, named):
     adapted(tmp_path, **LORAS["plain"] | settings)
     with pytest.raises(ForetellError, match=named):
         foretell.load(target, adapter=tmp_path)
+
+
+def edit_tensors(folder, edit):
+    tensors = load_file(folder / "adapter_model.safetensors")
+    save_file(edit(tensors), folder / "adapter_model.safetensors")
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_adapters_own_output_layer_replaces_the_models(tmp_path, backend, tied):
+    folder = tiny.save(tiny.model(tie_word_embeddings=tied), tmp_path / "base")
+    adapted(tmp_path, tiny.model(tie_word_embeddings=tied), **LORAS["head"])
+    edit_tensors(
+        tmp_path, lambda old: {n: t * 2 if "base_" in n[5:] else t for n, t in old.items()}
+    )
+    tuned = peft.PeftModel.from_pretrained(tiny.model(tie_word_embeddings=tied), tmp_path)
+    models = load_models(folder, adapter=tmp_path, backend=backend, device="cpu")
+    logits = tiny.chain_logits(models.target, TOKENS)
+    assert np.abs(logits - tiny.reference_logits(tuned, TOKENS)).max() < 2e-4
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda old: {}, "holds no LoRA weights"),
+        (lambda old: {n: t for n, t in old.items() if ".1.self_attn.v" not in n}, "incomplete.*1"),
+        (lambda old: {n: t for n, t in old.items() if "lora_B" not in n}, "lora_A alone"),
+        (lambda old: {n: t * np.float32(np.inf) for n, t in old.items()}, "not finite"),
+    ],
+)
+def test_a_damaged_adapter(target, tmp_path, backend, edit, named):
+    adapted(tmp_path, **LORAS["plain"])
+    edit_tensors(tmp_path, edit)
+    with pytest.raises(ForetellError, match=named):
+        foretell.load(target, adapter=tmp_path, backend=backend)
+
+
+@pytest.mark.parametrize("whole_tokenizer", [True, False])
+def test_an_adapters_chat_template_and_end_tokens_are_used(target, tmp_path, whole_tokenizer):
+    adapted(tmp_path, **LORAS["plain"])
+    template = "Ticket: {{ messages[0].content }}"
+    if whole_tokenizer:
+        tiny.tokenizer(template=template).save_pretrained(tmp_path)
+    else:
+        (tmp_path / "chat_template.jinja").write_text(template)
+    chat = [{"role": "user", "content": "Help"}]
+    with foretell.load(target, adapter=tmp_path) as llm:
+        result = llm.generate(chat, max_tokens=4)
+    assert result.stats.prompt_tokens == len("Ticket: Help")
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": {result.tokens[0]}}}')
+    with foretell.load(target, adapter=tmp_path) as llm:
+        assert llm.generate(chat, max_tokens=4).tokens == result.tokens[:1]

@@ -15,6 +15,7 @@ from foretell.distill.student import Student
 from foretell.distill.workspace import Workspace
 
 import tiny
+from families import FAMILIES
 
 FILES = ["adapter_config.json", "adapter_model.safetensors", "foretell_draft.json"]
 SELF = ("--draft", "self", "--draft-exit-layer", 1)
@@ -58,6 +59,25 @@ def test_acceptance_rises_and_the_text_stays(distill, llm, reference, tmp_path, 
     )
     assert [each.tokens for each in after] == [each.tokens for each in plain]
     assert sum(r.stats.accepted for r in after) > 1.3 * sum(r.stats.accepted for r in before)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_can_be_trained_and_then_drafts_natively(distill, tmp_path, family):
+    built = tiny.model(family, **FAMILIES[family])
+    base = tiny.save(built, tmp_path / "base")
+    assert distill("--draft", base, "--limit", 4, "--max-tokens", 4).status == 0
+    tokens = tiny.random_tokens(20)
+    untuned = tiny.reference_logits(built, tokens)
+    expected = tiny.reference_logits(
+        peft.PeftModel.from_pretrained(built, tmp_path / "out"), tokens
+    )
+    draft = load_models(base).load_draft(DraftModel(tmp_path / "out", weights="f32"))
+    assert draft.backend == "native"
+    assert (
+        abs(tiny.chain_logits(draft, tokens) - expected).max()
+        < 1e-4
+        < abs(untuned - expected).max()
+    )
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

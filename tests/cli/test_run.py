@@ -129,7 +129,7 @@ def test_the_native_back_end_needs_no_torch(target):
 
 
 def test_a_model_that_needs_torch_names_the_extra(tmp_path):
-    ran = without_torch("run", "hi", "-m", tiny.save(tiny.model("gpt2"), tmp_path))
+    ran = without_torch("run", "hi", "-m", tiny.save(tiny.model("gpt_neox"), tmp_path))
     assert (ran.returncode, ran.stderr.count("\n")) == (1, 1)
     assert "foretell[torch]" in ran.stderr
 
@@ -138,3 +138,18 @@ def test_no_network_and_no_cached_copy(tmp_path):
     ran = without_torch("run", "hi", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert (ran.returncode, ran.stderr.count("\n")) == (1, 1)
     assert "no cached copy" in ran.stderr
+
+
+def test_models_lists_the_cache_with_how_each_would_run(tmp_path):
+    for name, family in (("Qwen2-7B", "qwen2"), ("neox", "gpt_neox")):
+        repository, commit = tmp_path / f"models--someone--{name}", "0" * 40
+        tiny.save(tiny.model(family), repository / "snapshots" / commit)
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text(commit)
+    ran = without_torch("models", "--json", HF_HUB_CACHE=str(tmp_path))
+    listed = json.loads(ran.stdout)
+    assert {"gemma3", "smollm3"} < set(listed["families"])
+    assert [(each["name"], each["backend"], each["draft"]) for each in listed["models"]] == [
+        ("someone/Qwen2-7B", "native", "Qwen/Qwen2-0.5B+lookup"),
+        ("someone/neox", "torch (not installed)", "lookup"),
+    ]

@@ -94,18 +94,20 @@ def load_models(
     device: str = "auto",
     threads: int | None = None,
     revision: str | None = None,
+    max_context: int | None = None,
     compile: bool | None = None,
     tokenizer: Any = None,
 ) -> Models:
+    checks.optional_integer("max_context", max_context, 2)
     check_placement(weights, backend, device)
     checks.optional_integer("threads", threads, 1, 1024)
     if not isinstance(compile, bool | None):
         raise checks.refusal("compile", "True, False or None", compile)
     if compile and backend == "native":
         raise ForetellError("compile is for the torch back end; the native one needs none")
-    placement = Placement("torch" if compile else backend, device, weights)
-    source = Source.find(model, tokenizer, revision)
-    return Models(source, placement, adapter, threads, compiled=bool(compile))
+    placement = Placement("torch" if compile else backend, device, weights, max_context)
+    source = Source.find(model, tokenizer, revision, adapter)
+    return Models(source, placement, threads, compiled=bool(compile))
 
 
 def load(
@@ -123,7 +125,6 @@ def load(
     tokenizer: Any = None,
 ) -> LLM:
     """Load a hub id, a folder, or a transformers model with its `tokenizer`."""
-    checks.optional_integer("max_context", max_context, 2)
     models = load_models(
         model,
         adapter=adapter,
@@ -132,6 +133,7 @@ def load(
         device=device,
         threads=threads,
         revision=revision,
+        max_context=max_context,
         compile=compile,
         tokenizer=tokenizer,
     )

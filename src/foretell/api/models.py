@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from foretell.api.defaults import Defaults
 from foretell.api.drafts import DraftModel, Location, name_of
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.native.model import NativeModel, Processor, new_processor
@@ -33,42 +34,45 @@ class Source:
     name: str
     origin: Any
     tokenizer: Tokenizer
+    adapter: Adapter | None = None
 
     @staticmethod
-    def find(model: Any, tokenizer: Any = None, revision: str | None = None) -> "Source":
+    def find(
+        model: Any,
+        tokenizer: Any = None,
+        revision: str | None = None,
+        adapter: Location | None = None,
+    ) -> "Source":
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = Tokenizer.load(Folder.find(tokenizer))
         elif tokenizer is not None:
             tokenizer = Tokenizer(name_of(model), tokenizer)
         if isinstance(model, str | os.PathLike):
             model = Folder.find(model, revision)
-        name = name_of(model)
+        name, found = name_of(model), find_adapter(adapter)
         if isinstance(model, Folder):
             checkpoint = Checkpoint(model)
-            return Source(name, checkpoint, tokenizer or Tokenizer.load(model, checkpoint.config))
+            tuned = found.folder if found else None
+            tokenizer = tokenizer or Tokenizer.load(model, checkpoint.config, tuned)
+            return Source(name, checkpoint, tokenizer, found)
         if not hasattr(model, "config") or not hasattr(model, "forward"):
             raise checks.refusal("a model", "a hub id, a folder or a transformers model", model)
         if tokenizer is None:
             raise ForetellError(f"{name} is already loaded, so it needs tokenizer= as well")
-        return Source(name, model, tokenizer)
+        return Source(name, model, tokenizer, found)
 
-    @property
-    def generation_config(self) -> dict[str, Any]:
-        """Only what the model's authors set."""
+    def defaults(self) -> Defaults:
+        """Only what the authors of the model and of its adapter set."""
         if isinstance(self.origin, Checkpoint):
-            return self.origin.generation
-        config = getattr(self.origin, "generation_config", None)
-        return dict(config.to_diff_dict()) if config else {}
-
-    @property
-    def end_tokens(self) -> frozenset[int]:
-        named = [
-            self.generation_config.get("eos_token_id"),
-            getattr(self.origin.config.get_text_config(), "eos_token_id", None),
-            self.tokenizer.inner.eos_token_id,
-        ]
-        lists = (ids if isinstance(ids, list | tuple) else [ids] for ids in named)
-        return frozenset(token for ids in lists for token in ids if isinstance(token, int))
+            settings = self.origin.generation
+        else:
+            config = getattr(self.origin, "generation_config", None)
+            settings = config.to_diff_dict() if config else {}
+        configs = (self.origin.config, self.origin.config.get_text_config())
+        ends = [settings.get("eos_token_id"), *(getattr(c, "eos_token_id", None) for c in configs)]
+        if self.adapter and self.adapter.folder.holds("generation_config.json"):
+            settings = settings | self.adapter.folder.read_json("generation_config.json")
+        return Defaults.read(settings, ends, self.tokenizer)
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Placement:
     backend: str = "auto"
     device: str = "auto"
     weights: str | None = None
+    context: int | None = None  # that the user wants
 
 
 def find_adapter(location: Location | None) -> Adapter | None:
@@ -107,12 +112,12 @@ def locate(draft: DraftModel, target: str) -> DraftModel:
     return locate(tuned, target)
 
 
-def _has_torch() -> bool:
+def has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
 def _has_cuda() -> bool:
-    if not _has_torch():
+    if not has_torch():
         return False
     from foretell.backends.torch.loading import has_cuda
 
@@ -126,7 +131,6 @@ class Models:
         self,
         source: Source,
         placement: Placement,
-        adapter: Location | None,
         threads: int | None,
         *,
         compiled: bool,
@@ -136,8 +140,7 @@ class Models:
         self.source = source
         self._threads = threads
         self._release_helpers: Callable[[], None] = lambda: None
-        self._adapter = find_adapter(adapter)
-        self.target = self._load(source, placement, ALL_LAYERS, self._adapter, is_draft=False)
+        self.target = self._load(source, placement, ALL_LAYERS, source.adapter, is_draft=False)
 
     @cached_property
     def processor(self) -> Processor:
@@ -155,10 +158,10 @@ class Models:
         if draft.model != "self":
             source = Source.find(draft.model, draft.tokenizer)
             self.source.tokenizer.check_same(source.tokenizer)
-        elif placement == Placement():
+        elif placement == Placement() and not (adapter and adapter.weights):
             return self.target.sharing_weights(layers, adapter)
         else:
-            source, adapter = self.source, adapter or self._adapter
+            source, adapter = self.source, adapter or self.source.adapter
         if draft.backend == draft.device == "auto" and isinstance(source.origin, Checkpoint):
             placement = replace(placement, device=self.target.device)
         return self._load(source, placement, layers, adapter, is_draft=True)
@@ -173,18 +176,25 @@ class Models:
         is_draft: bool,
     ) -> "NativeModel | TorchModel":
         try:
-            _check_native(source, placement)
+            check_native(source.origin, placement)
             format = placement.weights or ("int8" if is_draft else None)
             merge = is_draft and format in ("int8", "int4")
             return NativeModel.load(
-                source.origin, self.processor, format, layers, adapter, merge=merge
+                source.origin,
+                self.processor,
+                format,
+                layers,
+                adapter,
+                merge=merge,
+                wanted_context=placement.context,
             )
         except UnsupportedModelError as error:
             if placement.backend == "native":
                 raise
-            if not _has_torch():
+            if not has_torch():
                 advice = 'the torch back end is missing: pip install "foretell[torch]"'
                 raise UnsupportedModelError(f"{error}, and {advice}") from error
+            reason = error
         from foretell.backends.torch import loading, openmp
         from foretell.backends.torch.compiled import CompiledModel
         from foretell.backends.torch.model import TorchModel
@@ -196,15 +206,18 @@ class Models:
             module = loading.load_module(source.origin, placement.device, placement.weights)
         else:
             module = loading.unwrap(source.origin, source.name, placement.device, placement.weights)
-        return (CompiledModel if self._compiled else TorchModel)(
-            module, source.name, layers, adapter
-        )
+        kind = CompiledModel if self._compiled else TorchModel
+        model = kind(module, source.name, layers, adapter)
+        if placement.backend == "auto" and model.device == "cpu":
+            log.warning("%s runs on torch, several times slower: %s", source.name, reason)
+        return model
 
 
-def _check_native(source: Source, placement: Placement) -> None:
+def check_native(origin: Any, placement: Placement) -> None:
+    """Raises UnsupportedModelError if the model is for torch, whatever its family."""
     if placement.backend == "torch":
         raise UnsupportedModelError('backend="torch" was asked for')
-    if not isinstance(source.origin, Checkpoint):
+    if not isinstance(origin, Checkpoint):
         raise UnsupportedModelError("the native back end takes a hub id or a folder, not an object")
     if placement.device not in ("auto", "cpu"):
         raise UnsupportedModelError(f"the native back end does not run on {placement.device}")

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict, cast
 
 import numpy as np
 
+from foretell.api.defaults import Defaults
 from foretell.api.drafts import Draft
 from foretell.core import checks
 from foretell.core.errors import ForetellError
@@ -52,8 +53,7 @@ class Reader:
     tokenizer: Tokenizer
     vocab_size: int
     context: int
-    ends: frozenset[int]
-    generation_config: Mapping[str, Any]
+    defaults: Defaults
     grammars: Grammars
 
     def read(self, prompt: Prompt, options: Options, begun: str = "") -> Request:
@@ -71,8 +71,8 @@ class Reader:
             max_tokens=min(asked or room, room),
             sampling=self._sampling(options),
             seed=secrets.randbits(64) if seed is None else seed,
-            ends=frozenset() if options.get("ignore_eos") else self.ends,
-            stop=_stops(options.get("stop")),
+            ends=frozenset() if options.get("ignore_eos") else self.defaults.ends,
+            stop=checks.texts("stop", options.get("stop")) + self.defaults.stop,
             continues_prompt=not _is_chat(prompt),
             rejection=verify == "rejection",
             prediction=self._prediction(options.get("prediction")),
@@ -117,14 +117,8 @@ class Reader:
         return tuple(self._encode("prediction", text, special=False)) if text else ()
 
     def _sampling(self, options: Mapping[str, Any]) -> Sampling:
-        defaults = {**self.generation_config}
-        if not defaults.get("do_sample"):
-            defaults["temperature"] = 0
-        elif defaults.get("temperature") is None:
-            defaults["temperature"] = 1
-
         def setting(name: str, neutral: float) -> object:
-            given = (options.get(name), defaults.get(name), neutral)
+            given = (options.get(name), self.defaults.sampling.get(name), neutral)
             return next(value for value in given if value is not None)
 
         def number(name: str, neutral: float, low: float, high: float) -> float:
@@ -136,6 +130,7 @@ class Reader:
             repetition_penalty=number("repetition_penalty", 1, 0.01, 100),
             presence_penalty=number("presence_penalty", 0, -2, 2),
             frequency_penalty=number("frequency_penalty", 0, -2, 2),
+            bans=self.defaults.bans,
             temperature=temperature if temperature >= _LEAST_TEMPERATURE else 0,
             top_k=min(checks.integer("top_k", setting("top_k", 0), 0), self.vocab_size),
             top_p=number("top_p", 1, 0, 1),
@@ -155,10 +150,3 @@ class Reader:
 
 def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-
-
-def _stops(stop: object) -> tuple[str, ...]:
-    stops = [stop] if isinstance(stop, str) else stop or []
-    if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
-        raise checks.refusal("stop", "a non-empty string or a list of them", stop)
-    return tuple(stops)

@@ -39,13 +39,13 @@ class Runtime:
                 f"max_context is {max_context}, but {source.name} takes {target.context} tokens"
             )
         self.models = models
+        defaults = source.defaults()
         self.reader = Reader(
             source.tokenizer,
             target.vocab_size,
             max_context or target.context,
-            source.end_tokens,
-            source.generation_config,
-            Grammars(source.tokenizer, target.vocab_size, source.end_tokens),
+            defaults,
+            Grammars(source.tokenizer, target.vocab_size, defaults.ends),
         )
         cache_bytes = sharing.cache_bytes if sharing.across_requests else 0
         self.teams = Teams(models, cache_bytes, shared=sharing.across_requests)

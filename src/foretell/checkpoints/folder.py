@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import tqdm
 
+from foretell.checkpoints import hub
 from foretell.core.errors import ForetellError, explained
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _OTHER_FORMATS = {
     ".gguf": "GGUF",
     ".bin": "pickled PyTorch",
@@ -22,11 +20,6 @@ _OTHER_FORMATS = {
     ".pth": "pickled PyTorch",
     ".onnx": "ONNX",
 }
-
-
-class _Silent(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "disable": True})
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ class Folder:
         if os.path.isfile(local):
             kind = _OTHER_FORMATS.get(local.suffix, "single")
             raise ForetellError(f"{name} is a {kind} file; give a folder with safetensors weights")
-        path = _download_small_files(os.fspath(name), revision)
+        path = hub.snapshot(os.fspath(name), revision)
         return Folder(os.fspath(name), path, path.name)
 
     def holds(self, file: str) -> bool:
@@ -61,11 +54,7 @@ class Folder:
         if Path(file).name != file:
             raise ForetellError(f"{self.name} refers to a file outside its folder: {file}")
         if self.commit and not self.holds(file):
-            with (
-                explained(f"cannot download {file} of {self.name}"),
-                suppress(errors.RemoteEntryNotFoundError),
-            ):
-                huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)
+            hub.download(self.name, file, self.commit)
         if not self.holds(file):
             raise self._missing(file)
         return self.path / file
@@ -83,26 +72,3 @@ class Folder:
             with suppress(Exception):  # it only improves a message
                 return huggingface_hub.list_repo_files(self.name, revision=self.commit)
         return os.listdir(self.path) if self.path.is_dir() else []
-
-
-def _download_small_files(name: str, revision: str | None) -> Path:
-    with explained(f"cannot download {name}"):
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    name,
-                    revision=revision,
-                    allow_patterns=_SMALL_FILES,
-                    ignore_patterns=["*/*"],
-                    tqdm_class=_Silent,
-                )
-            )
-        except errors.GatedRepoError:
-            problem = f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
-        except errors.RevisionNotFoundError:
-            problem = f"{name} has no revision {revision}"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            problem = f"{name!r} is neither a folder nor a hub model that you can read"
-        except errors.LocalEntryNotFoundError:
-            problem = f"{name} is not a folder, has no cached copy and cannot be had from the hub"
-    raise ForetellError(problem)

@@ -12,13 +12,14 @@ from foretell.cli.bench import bench
 from foretell.cli.chat import chat
 from foretell.cli.distill import distill
 from foretell.cli.flags import expanded
+from foretell.cli.models import models
 from foretell.cli.run import run
 from foretell.cli.serve import serve
 from foretell.cli.terminal import NoteHandler, note
 from foretell.core.errors import ForetellError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, chat, bench, batch, serve, distill):
+for command in (run, chat, bench, batch, serve, distill, models):
     app.command()(expanded(command))
 
 

@@ -61,9 +61,7 @@ class ModelFlags:
     compile: Annotated[bool | None, Option(help="Compile the pass, on the torch back end.")] = None
 
     def load(self, draft: Draft, sharing: Sharing | None = None) -> Runtime:
-        settings = asdict(self)
-        max_context = settings.pop("max_context")
-        return Runtime(load_models(**settings), draft, max_context, sharing or Sharing())
+        return Runtime(load_models(**asdict(self)), draft, self.max_context, sharing or Sharing())
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 
 from foretell.core.errors import ForetellError
@@ -30,6 +30,14 @@ def number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
         raise refusal(name, f"a number {_range(low, high)}", value)
     return float(value)
+
+
+def texts(name: str, value: object) -> tuple[str, ...]:
+    """None, one string or several."""
+    values = [value] if isinstance(value, str) else value or []
+    if not isinstance(values, Sequence) or not all(isinstance(v, str) and v for v in values):
+        raise refusal(name, "a non-empty string or a list of them", value)
+    return tuple(values)
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

@@ -12,6 +12,11 @@ class UnsupportedModelError(ForetellError):
     """A sound model that this back end cannot run; another may."""
 
 
+def cause_of(error: Exception) -> str:
+    """The first paragraph of its message, as one line."""
+    return " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
+
+
 @contextmanager
 def explained(problem: str) -> Iterator[None]:
     """Report as a ForetellError whatever a library raises while it handles the user's input."""
@@ -20,5 +25,4 @@ def explained(problem: str) -> Iterator[None]:
     except ForetellError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
-        raise ForetellError(f"{problem}: {cause}") from error
+        raise ForetellError(f"{problem}: {cause_of(error)}") from error

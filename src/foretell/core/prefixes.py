@@ -31,10 +31,14 @@ class PrefixCache:
     def nbytes(self) -> int:
         return sum(entry.cache.nbytes for entry in self._entries)
 
+    def shared_length(self, tokens: Sequence[int]) -> int:
+        """How far `tokens` agree with a cached sequence, whether that much is reusable or not."""
+        return max(self._shared_lengths(tokens), default=0)
+
     def acquire(self, tokens: Sequence[int]) -> Cache:
         """A cache of the caller's own that holds as long a prefix of `tokens` as can be had."""
-        wanted = np.array(tokens, np.int64)
-        lengths = [_common_length(wanted, entry.tokens) for entry in self._entries]
+        shared = zip(self._entries, self._shared_lengths(tokens), strict=True)
+        lengths = [entry.cache.reusable(length) for entry, length in shared]
         if not any(lengths):
             return self._model.new_cache()
         return self._entries[lengths.index(max(lengths))].cache.fork(max(lengths))
@@ -52,3 +56,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         self._entries = []
+
+    def _shared_lengths(self, tokens: Sequence[int]) -> list[int]:
+        wanted = np.array(tokens, np.int64)
+        return [_common_length(wanted, entry.tokens) for entry in self._entries]

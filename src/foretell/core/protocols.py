@@ -23,6 +23,15 @@ class Cache(Protocol):
     def keep(self, path: Sequence[int]) -> None:
         """Keep these pending nodes, a path from a root downwards, and drop the others."""
 
+    def reusable(self, length: int) -> int:
+        """The most tokens, up to `length`, that `truncate` and `fork` accept.
+
+        It is fewer where a sliding window has dropped the keys that the next token would need.
+        """
+
+    def checkpoint(self) -> None:
+        """Keep the present length reusable, however far the sequence goes on."""
+
     def truncate(self, length: int) -> None:
         """Drop the pending nodes and all but the first `length` tokens."""
 

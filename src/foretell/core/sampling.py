@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from foretell.core.bans import NO_BANS, Bans, BanTracker
+
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
@@ -25,6 +27,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    bans: Bans = NO_BANS
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -52,7 +55,14 @@ class Draw:
     bias: Edit | None = None
     repeated: Ids | None = None  # the repetition penalty applies once to each
     penalty: Edit | None = None
+    banned: Edit | None = None  # by minus infinity
     forbidden: NDArray[np.bool_] | None = None  # for each token, by a grammar
+
+    @property
+    def edits(self) -> bool:
+        """Whether anything comes before the temperature."""
+        edits = (self.bias, self.repeated, self.penalty, self.banned, self.forbidden)
+        return any(edit is not None for edit in edits)
 
 
 GREEDY = Draw()
@@ -68,9 +78,12 @@ class Sampler:
         self._bias = Edit.of(sampling.logit_bias) if sampling.logit_bias else None
         self._seen = np.unique(np.array(prompt, np.int64))
         self._counts = Counter[int]()
+        self._bans = None if sampling.bans == NO_BANS else BanTracker(sampling.bans, prompt)
 
     def append(self, token: int) -> None:
         self._position += 1
+        if self._bans:
+            self._bans.append(token)
         self._counts[token] += 1
         if self._counts[token] == 1:
             self._seen = np.append(self._seen, token)
@@ -78,7 +91,7 @@ class Sampler:
     def draw(self, guessed: Sequence[int] = (), stream: int = 0) -> Draw:
         """The draw that follows `guessed`. Each stream has noise of its own; 0 is the target's."""
         sampling = self.sampling
-        repeated = penalty = None
+        repeated = penalty = banned = None
         if sampling.repetition_penalty != 1:
             repeated = np.append(self._seen, np.array(guessed, np.int64))
         if sampling.presence_penalty or sampling.frequency_penalty:
@@ -87,7 +100,10 @@ class Sampler:
             times = Edit.of(counts)
             amounts = -sampling.presence_penalty - sampling.frequency_penalty * times.amounts
             penalty = Edit(times.tokens, amounts)
-        return Draw(sampling, self._key(len(guessed), stream), self._bias, repeated, penalty)
+        if self._bans:
+            banned = Edit.of(dict.fromkeys(self._bans.after(guessed), -np.inf))
+        key = self._key(len(guessed), stream)
+        return Draw(sampling, key, self._bias, repeated, penalty, banned)
 
     def uniform(self, stream: int) -> float:
         """A number in [0, 1) for the next position."""

@@ -39,6 +39,7 @@ class Generation:
             grammar=request.grammar() if request.grammar else None,
         )
         self.tally = Tally()
+        self.shared_length = 0  # of its prompt, with a sequence in the prefix cache
         self.finish_reason: FinishReason | None = None
         self.prompt_scores: list[Score] = []  # from the prompt's second token on
         self._tokenizer = tokenizer

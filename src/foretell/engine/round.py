@@ -83,8 +83,14 @@ class Loop:
             if room == 0 and not generation.decoding:
                 continue
             cache = self._cache_of(generation)
+            # Later prompts are likeliest to depart from this one where it ends, and where it
+            # departed from an earlier one.
+            if cache.length in (generation.shared_length, context.prompt_length):
+                cache.checkpoint()
             count = len(context.tokens) - cache.length
             if not generation.decoding:
+                if cache.length < generation.shared_length:
+                    count = generation.shared_length - cache.length
                 room = self._budget.prompt_rows(cache.length) if room is None else room
                 # A prompt that is scored leaves its last token to a round of its own.
                 count = min(count - (generation.request.score_prompt and count > 1), room)
@@ -100,8 +106,10 @@ class Loop:
             skippable = -1
             if generation.request.score_prompt and not generation.decoding:
                 skippable = len(generation.prompt_scores)
-            self._caches[generation] = self.prefixes.acquire(generation.context.tokens[:skippable])
+            tokens = generation.context.tokens[:skippable]
+            self._caches[generation] = self.prefixes.acquire(tokens)
             if not generation.decoding:
+                generation.shared_length = self.prefixes.shared_length(tokens)
                 generation.tally.cached_tokens = self._caches[generation].length
         return self._caches[generation]
 

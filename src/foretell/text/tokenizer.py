@@ -4,10 +4,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.hub import VOCABULARIES
 from foretell.core.errors import ForetellError, explained
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
+
+
+def _templates_in(folder: Folder) -> str | dict[str, str] | None:
+    """A folder's chat template, or several by name, from wherever transformers has saved them."""
+    files = {path.stem: path for path in folder.path.glob("additional_chat_templates/*.jinja")}
+    if folder.holds("chat_template.jinja"):
+        files["default"] = folder.path / "chat_template.jinja"
+    named = {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
+    for file in filter(folder.holds, ("tokenizer_config.json", "chat_template.json")):
+        match None if "default" in named else folder.read_json(file).get("chat_template"):
+            case str(template):
+                named["default"] = template
+            case list(templates):
+                named = {each["name"]: each["template"] for each in templates} | named
+            case dict(templates):
+                named = templates | named
+    return named["default"] if named.keys() == {"default"} else named or None
 
 
 class Tokenizer:
@@ -20,13 +38,19 @@ class Tokenizer:
                 raise ForetellError(f"{name} has no tokenizer files")
 
     @staticmethod
-    def load(folder: Folder, config: Any = None) -> "Tokenizer":
+    def load(folder: Folder, config: Any = None, adapter: Folder | None = None) -> "Tokenizer":
+        """Trainers save beside an adapter the tokenizer and the template that it was trained with,
+        so those come first."""
         from transformers import AutoTokenizer
 
-        with explained(f"cannot load the tokenizer of {folder.name}"):
+        own = adapter if adapter and any(map(adapter.holds, VOCABULARIES)) else folder
+        with explained(f"cannot load the tokenizer of {own.name}"):
+            # mistral-common's tokenizer, which transformers prefers if it is installed, has no
+            # chat template and does not read control tokens in text.
             inner = AutoTokenizer.from_pretrained(
-                folder.path, config=config, trust_remote_code=False
+                own.path, config=config, trust_remote_code=False, mistral_format=False
             )
+            inner.chat_template = (adapter and _templates_in(adapter)) or _templates_in(folder)
         return Tokenizer(folder.name, inner)
 
     @property

@@ -7,7 +7,8 @@
 #include <numeric>
 #include <random>
 
-#include "transformer.h"
+#include "attention.h"
+#include "decoder.h"
 #include "vocabulary.h"
 
 using namespace foretell;
@@ -50,48 +51,56 @@ Floats weights_of(int outputs, int inputs) {
 
 Linear linear(Processor& processor, Format format, int outputs, int inputs) {
   Floats weights = weights_of(outputs, inputs);
-  std::vector<const uint8_t*> rows;
-  for (int row = 0; row < outputs; ++row) {
-    rows.push_back(reinterpret_cast<const uint8_t*>(&weights[row * inputs]));
-  }
-  return {std::make_shared<Matrix>(processor, rows, inputs, Format::f32, format), {}, {}};
+  auto* bytes = reinterpret_cast<const uint8_t*>(weights.data());
+  return {std::make_shared<Matrix>(processor, bytes, outputs, inputs, Format::f32, format), {}, {}};
 }
 
+// Of a projection whose second part is in f32, whatever the first is in.
 double product_error(Processor& processor, Format format, int rows) {
   Floats in = random_floats(rows * kInner, rows), weights = weights_of(kHidden, kInner);
-  Floats out(rows * kHidden), expected;
-  Multiplier(processor).apply(linear(processor, format, kHidden, kInner), rows, {in.data(), kInner},
-                              {out.data(), kHidden}, false, [](int) {});
-  for (int i = 0; i < rows * kHidden; ++i) {
-    const float* row = &in[i / kHidden * kInner];
+  Floats out(rows * 2 * kHidden), expected;
+  Projection projection({linear(processor, format, kHidden, kInner),
+                         linear(processor, Format::f32, kHidden, kInner)});
+  Multiplier(processor).apply(projection, rows, {in.data(), kInner}, {out.data(), 2 * kHidden},
+                              false, [](int) {});
+  for (int i = 0; i < rows * 2 * kHidden; ++i) {
+    const float* row = &in[i / (2 * kHidden) * kInner];
     expected.push_back(std::inner_product(row, row + kInner, &weights[i % kHidden * kInner], 0.0));
   }
   return distance(out, expected);
 }
 
-Transformer transformer(const std::string& set, int threads, Format format) {
+// Between them, its layers have every kind of norm, activation and attention.
+Decoder decoder(const std::string& set, int threads, Format format) {
   auto processor = std::make_shared<Processor>(set, threads);
-  auto made = [&](int outputs, int inputs) { return linear(*processor, format, outputs, inputs); };
-  Floats norm(kHidden, 1), head_norm(kDim, 1);
-  std::vector<Layer> layers;
-  for (int window : {0, 9}) {
-    layers.push_back({norm, made(2 * kHeads * kDim, kHidden), head_norm, head_norm, window,
-                      made(kHidden, kHeads * kDim), norm, made(2 * kInner, kHidden),
-                      made(kHidden, kInner)});
-  }
-  Shape shape{kHeads, kHeads / 2,           kDim, 1e-5f, random_floats(kDim / 2, 1),
-              1,      format == Format::f32};
-  return {processor, shape, layers, norm, made(kVocabulary, kHidden)};
+  auto made = [&](int outputs, int inputs) {
+    return Projection({linear(*processor, format, outputs, inputs)});
+  };
+  Norm rms(Floats(kHidden, 1), {}, 1e-5f), head_norm(Floats(kDim, 1), {}, 1e-5f);
+  Norm centered(Floats(kHidden, 1), random_floats(kHidden, 2, 0.1f), 1e-5f);
+  auto rope = std::make_shared<Rope>(Rope{random_floats(kDim / 2 - 2, 1), 1});
+  auto layer = [&](Scoring scoring, std::optional<int> shared, Activation activation, int gated) {
+    auto mixer = std::make_shared<Attention>(AttentionSettings{kHeads, kHeads / 2, kDim, scoring, rope, head_norm, head_norm, {}, 0.1f, 16, shared, format == Format::f32});
+    Block mixing{rms, made(mixer->inputs(), kHidden), made(kHidden, mixer->outputs()), {}, 1};
+    Block feeding{centered, made(kInner << gated, kHidden), made(kHidden, kInner), rms, 0.2f};
+    return Layer{mixing, mixer, {{feeding, activation, {}}}, 0.9f};
+  };
+  return {processor,
+          {},
+          {layer({0.2f, 0, 0}, {}, Activation::silu, 1), layer({0.2f, 2, 9}, {}, Activation::gelu, 0),
+           layer({0.2f, 0, 9}, 1, Activation::gelu_tanh, 1)},
+          {rms, made(kVocabulary, kHidden), 0.5f, 3}};
 }
 
-Floats run(Transformer& model, Cache& cache, const std::vector<int>& parents, const float* rows) {
-  auto logits = model.forward({{&cache, parents, int(parents.size())}}, rows, parents.size());
+Floats run(Decoder& model, Cache& cache, const std::vector<int>& parents, const float* rows) {
+  Step step{&cache, parents, int(parents.size())};
+  auto logits = model.forward({step}, {rows, nullptr, parents.size(), {}}).logits;
   return {logits.get(), logits.get() + parents.size() * kVocabulary};
 }
 
 void check_trees(const std::string& set, Format format, double tolerance) {
-  Transformer model = transformer(set, 2, format), plain = transformer(set, 1, format);
-  Transformer portable = transformer("portable", 1, format);
+  Decoder model = decoder(set, 2, format), plain = decoder(set, 1, format);
+  Decoder portable = decoder("portable", 1, format);
   auto cache = model.new_cache(), plain_cache = plain.new_cache(), other = portable.new_cache();
   std::mt19937 random(0);
   for (int round = 0; round < 6; ++round) {

@@ -15,18 +15,36 @@ PROCESSOR = new_processor(2)
 REFUSED = (ValueError, TypeError)
 
 
-def linear(outputs, inputs, format="f32"):
-    return _core.Linear(pack(PROCESSOR, [np.ones((outputs, inputs), np.float32)], format), [], [])
+def projection(outputs, inputs, format="f32"):
+    matrix = pack(PROCESSOR, np.ones((outputs, inputs), np.float32), format)
+    return _core.Projection([_core.Linear(matrix, [], None)])
 
 
-def transformer(
-    heads=2, kv_heads=1, dim=4, layers=1, window=0, norm=8, processor=PROCESSOR, format="f32"
+def norm(size):
+    return _core.Norm([1.0] * size, [], 1e-5)
+
+
+def attention(**changes):
+    usual = {
+        "heads": 2, "kv_heads": 1, "head_dim": 4, "scale": 0.5, "cap": 0, "window": 0,
+        "rope": _core.Rope([1.0, 0.1], 1.0), "query_norm": None, "key_norm": None,
+        "value_norm": None, "growth": 0, "growth_period": 1, "shared_layer": None,
+        "wide_cache": False,
+    }  # fmt: skip
+    return _core.Attention(**usual | changes)
+
+
+def decoder(
+    layers=1, width=8, inner=10, side=None, offset=None, processor=PROCESSOR, format="f32", **mixing
 ):
-    ones = [1.0] * 8
-    parts = linear(16, 8), [], [], window, linear(8, 8), ones, linear(10, 8), linear(8, 5)
-    shape = _core.Shape(heads, kv_heads, dim, 1e-5, [1.0, 0.1], 1.0, False)
-    stack = [_core.Layer(ones, *parts)] * layers
-    return _core.Transformer(processor, shape, stack, [1.0] * norm, linear(9, 8, format))
+    def block(outputs, inputs):
+        return _core.Block(norm(8), projection(outputs, 8), projection(8, inputs), None, 1)
+
+    feeding = _core.FeedForward(block(inner, 5), _core.Activation.silu, offset)
+    mixer = mixing.get("mixer", attention(**{k: v for k, v in mixing.items() if k != "mixer"}))
+    layer = _core.Layer(block(8 if "shared_layer" in mixing else 16, 8), mixer, [feeding], 1)
+    output = _core.Output(norm(width), projection(9, 8, format), 1, 0)
+    return _core.Decoder(processor, side, [layer] * layers, output)
 
 
 def rows(count, width=8):
@@ -36,13 +54,17 @@ def rows(count, width=8):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"heads": 0}, {"heads": 2**30}, {"kv_heads": 0}, {"kv_heads": 3}, {"dim": -4}, {"dim": 6},
-        {"layers": 0}, {"window": -1}, {"norm": 7}, {"processor": None},
+        {"heads": 0}, {"heads": 2**30}, {"kv_heads": 0}, {"kv_heads": 3}, {"head_dim": -4},
+        {"head_dim": 6}, {"layers": 0}, {"window": -1}, {"width": 7}, {"processor": None},
+        {"mixer": None}, {"inner": 7}, {"inner": 5, "offset": 0}, {"growth_period": 0},
+        {"rope": _core.Rope([1.0] * 3, 1.0)}, {"key_norm": norm(8)}, {"shared_layer": 0},
+        {"shared_layer": -1}, {"side": _core.SideInput(projection(10, 8), norm(4))},
+        {"side": _core.SideInput(projection(10, 8), norm(5)), "inner": 5, "offset": 6},
     ],
 )  # fmt: skip
 def test_a_model_of_the_wrong_shape(settings):
     with pytest.raises(REFUSED):
-        transformer(**settings)
+        decoder(**settings)
 
 
 @pytest.mark.parametrize(
@@ -57,25 +79,33 @@ def test_a_model_of_the_wrong_shape(settings):
         lambda m, c: m.forward([(c, [-1], 1)] * 2, rows(2)),
         lambda m, c: m.forward([(None, [-1], 1)], rows(1)),
         lambda m, c: m.forward([], rows(0)),
-        lambda m, c: transformer(layers=2).forward([(c, [-1], 1)], rows(1)),
+        lambda m, c: decoder(layers=2).forward([(c, [-1], 1)], rows(1)),
         lambda m, c: c.keep([0]),
         lambda m, c: c.truncate(1),
         lambda m, c: c.fork(-1),
-        lambda m, c: _core.Linear(None, [], []),
-        lambda m, c: _core.Matrix(PROCESSOR, [], _core.Format.f32, _core.Format.f32),
-        lambda m, c: _core.Matrix(PROCESSOR, [None], _core.Format.f32, _core.Format.f32),
-        lambda m, c: pack(PROCESSOR, [rows(1), rows(1, 9)], "f32"),
+        lambda m, c: c.reusable(1),
+        lambda m, c: c.positions([0]),
+        lambda m, c: m.forward([(c, [-1], 1)], rows(1), rows(1)),
+        lambda m, c: m.forward([(c, [-1], 1)], rows(1), taps=[2]),
+        lambda m, c: m.forward([(c, [-1], 1)], rows(1), taps=[-1]),
+        lambda m, c: _core.Projection([]),
+        lambda m, c: _core.Projection([_core.Linear(None, [], None)]),
+        lambda m, c: _core.Norm([1.0], [1.0, 1.0], 0),
+        lambda m, c: _core.Matrix(PROCESSOR, None, _core.Format.f32, _core.Format.f32),
+        lambda m, c: pack(PROCESSOR, rows(0), "f32"),
+        lambda m, c: pack(PROCESSOR, rows(1), "f32").unpack(PROCESSOR, [1]),
+        lambda m, c: pack(PROCESSOR, rows(1), "int8").unpack(PROCESSOR, [0]),
         lambda m, c: PROCESSOR.rank(rows(1, 0)[0], _core.Filter(0, 0, 1, 0), 0, 1),
         lambda m, c: PROCESSOR.rank(rows(1)[0], _core.Filter(0, 0, 1, 0), 0, 0),
         lambda m, c: _core.Processor("portable", 0),
     ],
 )
 def test_a_bad_call_is_refused_and_leaves_the_cache_usable(call):
-    model = transformer()
+    model = decoder()
     cache = model.new_cache()
     with pytest.raises(REFUSED):
         call(model, cache)
-    assert model.forward([(cache, [-1], 1)], rows(1)).shape == (1, 9)
+    assert model.forward([(cache, [-1], 1)], rows(1))[0].shape == (1, 9)
 
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, -1, 1e38])
@@ -87,7 +117,7 @@ def test_odd_numbers_give_tokens_in_range_or_none(odd):
 
 
 def test_threads_that_fight_over_one_cache_leave_it_usable():
-    model = transformer(window=3)
+    model = decoder(window=3)
     cache = model.new_cache()
 
     def meddle(seed):
@@ -102,13 +132,13 @@ def test_threads_that_fight_over_one_cache_leave_it_usable():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(meddle, range(4)))
     cache.truncate(0)
-    assert np.isfinite(model.forward([(cache, [-1], 1)], rows(1))).all()
+    assert np.isfinite(model.forward([(cache, [-1], 1)], rows(1))[0]).all()
 
 
 @pytest.mark.skipif(PROCESSOR.instruction_set != "avx512", reason="only it has a format of its own")
 def test_a_matrix_packed_for_another_instruction_set():
     portable = _core.Processor("portable", 1)
-    model = transformer(processor=portable, format="bf16")
+    model = decoder(processor=portable, format="bf16")
     with pytest.raises(ValueError, match="another instruction set"):
         model.forward([(model.new_cache(), [-1], 1)], rows(1))
 

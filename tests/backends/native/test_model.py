@@ -3,50 +3,14 @@ import pytest
 import torch
 
 from foretell.backends.layers import LayerChoice
-from foretell.backends.native.model import NativeModel, new_processor
-from foretell.checkpoints.checkpoint import Checkpoint
-from foretell.checkpoints.folder import Folder
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
 
 import tiny
+from tiny import native as load
+from trees import check_trees
 
-TRAINED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
-LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
-YARN = {"rope_type": "yarn", **TRAINED}
-TUNED_YARN = YARN | {"beta_fast": 8.0, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}
-MODELS = {
-    "llama": ("llama", {}),
-    "tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 80}),
-    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3}),
-    "mistral": ("mistral", {"sliding_window": 8, "head_dim": 16}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}),
-    "yarn": ("qwen2", {"rope_parameters": YARN}),
-    "qwen3": ("qwen3", {"head_dim": 32, "attention_bias": True}),
-    "tuned yarn": ("qwen3", {"head_dim": 32, "rope_parameters": TUNED_YARN}),
-}
 TOKENS = tiny.random_tokens(150)
-
-
-def load(folder, format=None, threads=2, **options):
-    return NativeModel.load(
-        Checkpoint(Folder.find(folder)), new_processor(threads), format, **options
-    )
-
-
-@pytest.fixture(scope="module", params=MODELS)
-def saved(request, tmp_path_factory):
-    family, settings = MODELS[request.param]
-    built = tiny.model(family, **settings)
-    folder = tiny.save(built, tmp_path_factory.mktemp(family), max_shard_size="200KB")
-    return folder, tiny.reference_logits(built, TOKENS)
-
-
-def test_logits_agree_with_transformers(saved, instruction_set):
-    folder, expected = saved
-    assert np.abs(tiny.chain_logits(load(folder), TOKENS) - expected).max() < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -109,45 +73,11 @@ def windowed(tmp_path_factory):
     )
 
 
-def random_tree(random, count):
-    parents = [
-        int(random.integers(max(-1, node - random.choice([1, 3, 99])), node))
-        for node in range(count)
-    ]
-    return Tree(tuple(random.integers(0, 256, count).tolist()), tuple(parents))
-
-
-def path_to(tree, node):
-    return [*path_to(tree, tree.parents[node]), node] if node >= 0 else []
-
-
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16", "int8", "int4"])
 def test_every_node_of_random_trees_has_the_bits_of_plain_decoding(
     windowed, instruction_set, format
 ):
-    """Batched trees on two threads, against one token at a time on one thread."""
-    random = np.random.default_rng(len(format))
-    model, plain = load(windowed, format), load(windowed, format, threads=1)
-    caches, plain_caches = ([each.new_cache() for _ in range(3)] for each in (model, plain))
-
-    def decode(cache, token):
-        logits = plain.forward([Step(cache, Tree.chain([token]), 1)])[0].values[0]
-        cache.keep([0])
-        return logits
-
-    for index in range(7):
-        sizes = random.integers(1, 70, 3)
-        trees = [Tree.chain(TOKENS[:n]) if index == 0 else random_tree(random, n) for n in sizes]
-        outputs = model.forward([Step(c, t, len(t)) for c, t in zip(caches, trees, strict=True)])
-        for own, (tree, logits) in enumerate(zip(trees, outputs, strict=True)):
-            for leaf in (*random.integers(0, len(tree), 2), len(tree) - 1):
-                fork = plain_caches[own].fork(plain_caches[own].length)
-                for node in path_to(tree, leaf):
-                    assert (
-                        decode(fork, tree.tokens[node]).tobytes() == logits.values[node].tobytes()
-                    )
-            caches[own].keep(path_to(tree, leaf))
-            plain_caches[own] = fork
+    check_trees(load(windowed, format), load(windowed, format, threads=1), len(format), 7)
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 64, 65])

@@ -10,6 +10,7 @@ from foretell.backends.torch.model import TorchModel
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
 
+import families
 import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
@@ -18,6 +19,7 @@ MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
 LOCAL = {"attention_types": [[["global", "local", "local"], 1]], "window_size": 8, "num_layers": 3}
 MODELS = {  # the settings, and whether it takes trees
     "gpt2": ({}, True),
+    "gemma4_text": (families.FAMILIES["gemma4_text"], True),
     "gpt_neox": ({}, True),
     "phi3": ({"sliding_window": 8}, True),
     "gemma3_text": ({"sliding_window": 8, "layer_types": MIXED, "head_dim": 16}, True),
@@ -40,12 +42,13 @@ def built(request):
 def test_speculation_gives_the_tokens_of_transformers(built):
     expected = tiny.reference_tokens(built, PROMPT, 40, eos_token_id=None)
     small = DraftModel(tiny.blurred(built, 0.15), tokenizer=tiny.tokenizer(), gamma=12)
+    exit_layer = None if getattr(built.config, "num_kv_shared_layers", 0) else 2
     with held(built) as llm:
         assert llm.backend == "torch"
         for draft in (
             None,
             small,
-            [small, Lookup(1, 4), DraftModel("self", exit_layer=2, gamma=3)],
+            [small, Lookup(1, 4), DraftModel("self", exit_layer=exit_layer, gamma=3)],
         ):
             result = llm.generate(PROMPT, max_tokens=40, ignore_eos=True, draft=draft)
             assert result.tokens == expected

@@ -1,1 +1,1 @@
-"""The C++ engine, for Llama, Mistral, Qwen2 and Qwen3 on a CPU."""
+"""The C++ engine, for the families in `families.py` on a CPU."""

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 
 _Floats = NDArray[np.float32]
 
+LONGEST_SEQUENCE: int
+
 def instruction_sets() -> list[str]: ...
 
 class Format(enum.Enum):
@@ -15,6 +17,11 @@ class Format(enum.Enum):
     int8 = 3
     int4 = 4
     compact = 5
+
+class Activation(enum.Enum):
+    silu = 0
+    gelu = 1
+    gelu_tanh = 2
 
 class Filter:
     def __init__(self, temperature: float, top_k: int, top_p: float, min_p: float) -> None: ...
@@ -34,48 +41,73 @@ class Processor:
 
 class Matrix:
     def __init__(
-        self,
-        processor: Processor,
-        parts: Sequence[NDArray[np.uint8]],
-        source: Format,
-        format: Format,
+        self, processor: Processor, weights: NDArray[np.uint8], source: Format, format: Format
     ) -> None: ...
     @property
     def nbytes(self) -> int: ...
+    @property
+    def unpacks(self) -> bool: ...
+    def unpack(self, processor: Processor, rows: Sequence[int]) -> _Floats: ...
 
 class LowRank:
-    def __init__(self, down: Matrix, up: Matrix, offset: int) -> None: ...
+    def __init__(self, down: Matrix, up: Matrix) -> None: ...
 
 class Linear:
-    def __init__(
-        self, matrix: Matrix, bias: Sequence[float], adapters: Sequence[LowRank]
-    ) -> None: ...
+    def __init__(self, matrix: Matrix, bias: Sequence[float], adapter: LowRank | None) -> None: ...
 
-class Layer:
-    def __init__(
-        self,
-        attention_norm: Sequence[float],
-        qkv: Linear,
-        query_norm: Sequence[float],
-        key_norm: Sequence[float],
-        window: int,
-        output: Linear,
-        mlp_norm: Sequence[float],
-        gate_up: Linear,
-        down: Linear,
-    ) -> None: ...
+class Projection:
+    def __init__(self, parts: Sequence[Linear]) -> None: ...
 
-class Shape:
+class Norm:
+    def __init__(self, weights: Sequence[float], bias: Sequence[float], epsilon: float) -> None: ...
+
+class Rope:
+    def __init__(self, frequencies: Sequence[float], scale: float) -> None: ...
+
+class Mixer: ...
+
+class Attention(Mixer):
     def __init__(
         self,
         heads: int,
         kv_heads: int,
         head_dim: int,
-        epsilon: float,
-        frequencies: Sequence[float],
-        rotation_scale: float,
+        scale: float,
+        cap: float,
+        window: int,
+        rope: Rope | None,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        value_norm: Norm | None,
+        growth: float,
+        growth_period: int,
+        shared_layer: int | None,
         wide_cache: bool,
     ) -> None: ...
+
+class Block:
+    def __init__(
+        self,
+        before: Norm | None,
+        inputs: Projection,
+        output: Projection,
+        after: Norm | None,
+        scale: float,
+    ) -> None: ...
+
+class FeedForward:
+    def __init__(self, block: Block, activation: Activation, side_offset: int | None) -> None: ...
+
+class Layer:
+    def __init__(
+        self, block: Block, mixer: Mixer, feed_forwards: Sequence[FeedForward], scale: float
+    ) -> None: ...
+
+class SideInput:
+    def __init__(self, projection: Projection, norm: Norm) -> None: ...
+
+class Output:
+    def __init__(self, norm: Norm, projection: Projection, scale: float, cap: float) -> None: ...
 
 class Cache:
     @property
@@ -85,19 +117,21 @@ class Cache:
     @property
     def nbytes(self) -> int: ...
     def keep(self, path: Sequence[int]) -> None: ...
+    def reusable(self, length: int) -> int: ...
+    def checkpoint(self) -> None: ...
     def truncate(self, length: int) -> None: ...
     def fork(self, length: int) -> Cache: ...
+    def positions(self, parents: Sequence[int]) -> list[int]: ...
 
-class Transformer:
+class Decoder:
     def __init__(
-        self,
-        processor: Processor,
-        shape: Shape,
-        layers: Sequence[Layer],
-        norm: Sequence[float],
-        head: Linear,
+        self, processor: Processor, side: SideInput | None, layers: Sequence[Layer], output: Output
     ) -> None: ...
     def new_cache(self) -> Cache: ...
     def forward(
-        self, steps: Sequence[tuple[object, Sequence[int], int]], embeddings: _Floats
-    ) -> _Floats: ...
+        self,
+        steps: Sequence[tuple[object, Sequence[int], int]],
+        hidden: _Floats,
+        side: _Floats | None = None,
+        taps: Sequence[int] = (),
+    ) -> tuple[_Floats, _Floats]: ...

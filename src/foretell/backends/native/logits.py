@@ -21,9 +21,12 @@ def _apply(edit: Edit | None, row: Floats) -> None:
 
 
 class NativeLogits:
-    def __init__(self, processor: _core.Processor, values: Floats) -> None:
+    def __init__(
+        self, processor: _core.Processor, values: Floats, hidden: Floats | None = None
+    ) -> None:
         self._processor = processor
         self.values = values  # [row, token]
+        self.hidden = hidden  # [tap, node, value], for all of the step's nodes
 
     def rank(self, rows: Sequence[int], draws: Sequence[Draw], count: int) -> list[Ranking]:
         return [
@@ -45,9 +48,7 @@ class NativeLogits:
 
     def _edited(self, row: int, draw: Draw) -> Floats:
         values: Floats = self.values[row]
-        if not (
-            draw.bias or draw.penalty or draw.repeated is not None or draw.forbidden is not None
-        ):
+        if not draw.edits:
             return values
         values = values.copy()
         _apply(draw.bias, values)
@@ -56,6 +57,7 @@ class NativeLogits:
             seen, penalty = values[tokens], draw.sampling.repetition_penalty
             values[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
         _apply(draw.penalty, values)
+        _apply(draw.banned, values)
         if draw.forbidden is not None:
             values[draw.forbidden] = -np.inf
         return values

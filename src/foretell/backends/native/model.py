@@ -1,21 +1,22 @@
 """The engine behind the Model protocol."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-import numpy as np
-
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
-from foretell.backends.machine import default_threads
+from foretell.backends.machine import check_memory, default_threads
 from foretell.backends.native import _core
-from foretell.backends.native.architecture import FUSED, HEAD, Architecture, in_layer
+from foretell.backends.native.assembly import Assembly
+from foretell.backends.native.description import Description
+from foretell.backends.native.families import describe
 from foretell.backends.native.logits import NativeLogits
-from foretell.backends.native.weights import FINAL_NORM, Modules, Weights, modules_of, pack
-from foretell.checkpoints.adapter import Adapter
+from foretell.backends.native.source import SafetensorsSource
+from foretell.backends.native.weights import Weights, memory_needed, stored_format
+from foretell.checkpoints.adapter import NO_CHANGES, Adapter, Changes, LowRank
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.core import checks
-from foretell.core.errors import explained
+from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Step
 
 Processor = _core.Processor
@@ -34,30 +35,16 @@ class NativeModel:
     device = "cpu"
     takes_trees = True
 
-    def __init__(self, weights: Weights, layers: Sequence[int], adapter: Adapter | None) -> None:
-        architecture = weights.architecture
+    def __init__(
+        self, weights: Weights, layers: Sequence[int], terms: Mapping[str, LowRank]
+    ) -> None:
+        assembly = Assembly(weights, layers, terms)
         self.weights = weights
-        self.vocab_size = architecture.vocab_size
-        self.context = architecture.context
-        self.weight_bytes = 0
-        self._adapter = adapter
-        self._outputs = {name: shape[0] for name, shape in architecture.linear_shapes().items()}
-        shape = _core.Shape(
-            heads=architecture.heads,
-            kv_heads=architecture.kv_heads,
-            head_dim=architecture.head_dim,
-            epsilon=architecture.epsilon,
-            frequencies=architecture.rotation.frequencies.tolist(),
-            rotation_scale=architecture.rotation.scale,
-            wide_cache=weights.format == "f32",
-        )
-        self._transformer = _core.Transformer(
-            weights.processor,
-            shape,
-            [self._layer(index) for index in layers],
-            self._vector(f"{FINAL_NORM}.weight"),
-            self._linear((HEAD,)),
-        )
+        self.vocab_size = weights.description.head.outputs
+        self.context = min(weights.description.context, _core.LONGEST_SEQUENCE)
+        self.weight_bytes = assembly.weight_bytes
+        self._decoder = assembly.decoder
+        self._terms = terms
 
     @staticmethod
     def load(
@@ -68,67 +55,78 @@ class NativeModel:
         adapter: Adapter | None = None,
         *,
         merge: bool = False,
+        wanted_context: int | None = None,
     ) -> "NativeModel":
-        """With `merge`, the adapter becomes part of the weights."""
-        architecture = Architecture.of(checkpoint)
-        kept = layers.among(len(architecture.windows))
-        if adapter:
-            adapter.check_fit(checkpoint.name, architecture.linear_shapes())
-        merged, separate = (adapter, None) if merge else (None, adapter)
-        with explained(f"cannot load {checkpoint.name}"):
-            weights = Weights(checkpoint, architecture, processor, format, kept, merged)
-            return NativeModel(weights, kept, separate)
+        """`format` is None to keep what is stored. With `merge`, the adapter becomes part of the
+        weights."""
+        name, description = checkpoint.name, describe(checkpoint, wanted_context)
+        kept = _kept(name, description, layers)
+        parts, changes = description.parts(kept), _changes(name, description, adapter)
+        if not checkpoint.is_downloaded:
+            stored = checkpoint.declared_format
+            check_memory(name, memory_needed(parts, format or stored, stored))
+        with explained(f"cannot load {name}"):
+            source = SafetensorsSource(checkpoint, description, parts)
+            format = format or stored_format(source, parts)
+            check_memory(
+                name, memory_needed(parts, format, source.format_of(description.embeddings))
+            )
+            packed = changes if merge else changes._replace(terms={})
+            weights = Weights(name, description, source, parts, processor, format, packed)
+            return NativeModel(weights, kept, {} if merge else changes.terms)
 
     def sharing_weights(self, layers: LayerChoice, adapter: Adapter | None) -> "NativeModel":
-        """A model over the same memory. An adapter given here replaces this model's."""
-        architecture = self.weights.architecture
-        if adapter:
-            adapter.check_fit(self.weights.name, architecture.linear_shapes())
-        kept = layers.among(len(architecture.windows))
-        return NativeModel(self.weights, kept, adapter or self._adapter)
+        """A model over the same memory. An adapter's low-rank terms replace this model's."""
+        name, description = self.weights.name, self.weights.description
+        terms = _changes(name, description, adapter).terms or self._terms
+        return NativeModel(self.weights, _kept(name, description, layers), terms)
 
     def new_cache(self) -> _core.Cache:
-        return self._transformer.new_cache()
+        return self._decoder.new_cache()
 
-    def forward(self, steps: Sequence[Step]) -> list[NativeLogits]:
+    def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> list[NativeLogits]:
+        """`taps` are layers whose incoming hidden states are wanted; one past the last layer is the
+        final norm's output. This is how transformers counts its `hidden_states`."""
+        weights, description = self.weights, self.weights.description
         tokens = [token for step in steps for token in step.tree.tokens]
-        logits = self._transformer.forward(
-            [(step.cache, step.tree.parents, step.scored) for step in steps],
-            self.weights.embeddings[tokens].astype(np.float32),
-        )
-        ends = accumulate(step.scored for step in steps)
+        hidden = weights.look_up(description.embeddings, tokens)
+        if description.positions:
+            hidden += weights.look_up(description.positions, _positions(steps))
+        side = weights.look_up(description.side.table, tokens) if description.side else None
+        batch = [(step.cache, step.tree.parents, step.scored) for step in steps]
+        logits, tapped = self._decoder.forward(batch, hidden, side, taps)
+        scored_ends = accumulate(step.scored for step in steps)
+        node_ends = accumulate(len(step.tree) for step in steps)
         return [
-            NativeLogits(self.weights.processor, logits[end - step.scored : end])
-            for step, end in zip(steps, ends, strict=True)
+            NativeLogits(
+                weights.processor,
+                logits[scored - step.scored : scored],
+                tapped[:, nodes - len(step.tree) : nodes],
+            )
+            for step, scored, nodes in zip(steps, scored_ends, node_ends, strict=True)
         ]
 
-    def _layer(self, index: int) -> _core.Layer:
-        def norm(module: str) -> list[float]:
-            return self._vector(f"{in_layer(index, module)}.weight")
 
-        return _core.Layer(
-            attention_norm=norm("input_layernorm"),
-            query_norm=norm("self_attn.q_norm"),
-            key_norm=norm("self_attn.k_norm"),
-            window=self.weights.architecture.windows[index],
-            mlp_norm=norm("post_attention_layernorm"),
-            **{role: self._linear(modules_of(index, role)) for role in FUSED},
-        )
+def _positions(steps: Sequence[Step]) -> list[int]:
+    positions = []
+    for cache, tree, _ in steps:
+        assert isinstance(cache, _core.Cache)
+        positions += cache.positions(tree.parents)
+    return positions
 
-    def _linear(self, modules: Modules) -> _core.Linear:
-        matrix = self.weights.matrices[modules]
-        self.weight_bytes += matrix.nbytes
-        terms = self._adapter.terms if self._adapter else {}
-        adapters, offset = [], 0
-        for module in modules:
-            if module in terms:
-                down, up = (pack(self.weights.processor, [part], "f32") for part in terms[module])
-                adapters.append(_core.LowRank(down, up, offset))
-            offset += self._outputs[module]
-        bias = [value for module in modules for value in self._vector(f"{module}.bias")]
-        return _core.Linear(matrix, bias, adapters)
 
-    def _vector(self, name: str) -> list[float]:
-        """Empty if the architecture has no such norm or bias."""
-        vector = self.weights.vectors.get(name)
-        return [] if vector is None else list(vector.tolist())
+def _kept(name: str, description: Description, layers: LayerChoice) -> list[int]:
+    shares = any(layer.mixer.shared_layer is not None for layer in description.layers)
+    if shares and layers != ALL_LAYERS:
+        raise ForetellError(f"the layers of {name} share keys and values, so none can be skipped")
+    return layers.among(len(description.layers))
+
+
+def _changes(name: str, description: Description, adapter: Adapter | None) -> Changes:
+    if adapter is None:
+        return NO_CHANGES
+    changes = adapter.fit(name, description.linear_shapes(), description.unused)
+    if description.tied and description.head.name in changes.weights:  # as happens in PEFT
+        tied = {description.embeddings.name: changes.weights[description.head.name]}
+        return changes._replace(weights={**changes.weights, **tied})
+    return changes

@@ -8,42 +8,67 @@ import numpy as np
 
 from foretell.core.costs import Doubles
 
-Parameters = Mapping[str, Any]
+
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]  # radians a position, for each pair of rotated values
+    context: int  # positions that it is good for
+    scale: float = 1.0  # of the cosines and sines
 
 
-class Rotation(NamedTuple):
-    frequencies: Doubles  # radians a position, for each pair of a head's values
-    scale: float = 1.0
+class Settings(NamedTuple):
+    parameters: Mapping[str, Any]  # a config's `rope_parameters`
+    dim: int  # values that are rotated
+    context: int  # the config's
+    wanted_context: int | None  # the user's
+
+    @property
+    def trained(self) -> int:
+        return int(self.parameters["original_max_position_embeddings"])
+
+    @property
+    def factor(self) -> float:
+        return float(self.parameters.get("factor") or self.context / self.trained)
+
+    @property
+    def frequencies(self) -> Doubles:
+        """Before any scaling."""
+        return float(self.parameters["rope_theta"]) ** -(np.arange(0, self.dim, 2) / self.dim)
+
+    def slowed(self, share: Doubles | float) -> tuple[float, ...]:
+        """Each frequency goes that share of the way from its own value to value / factor."""
+        share = np.clip(share, 0, 1)
+        return tuple(self.frequencies * (1 - share + share / self.factor))
 
 
-def _plain(parameters: Parameters, dim: int) -> Rotation:
-    return Rotation(float(parameters["rope_theta"]) ** -(np.arange(0, dim, 2) / dim))
+def _plain(settings: Settings) -> Rope:
+    return Rope(tuple(settings.frequencies), settings.context)
 
 
-def _slowed(parameters: Parameters, dim: int, share: Doubles | float) -> Doubles:
-    """Each frequency goes that share of the way from its own value to value / factor."""
-    share = np.clip(share, 0, 1)
-    return _plain(parameters, dim).frequencies * (1 - share + share / float(parameters["factor"]))
+def _linear(settings: Settings) -> Rope:
+    return Rope(settings.slowed(1), settings.context)
 
 
-def _linear(parameters: Parameters, dim: int) -> Rotation:
-    return Rotation(_slowed(parameters, dim, 1))
+def _llama3(settings: Settings) -> Rope:
+    turns = settings.frequencies * settings.trained / math.tau
+    few, many = settings.parameters["low_freq_factor"], settings.parameters["high_freq_factor"]
+    return Rope(settings.slowed((many - turns) / ((many - few) or 1e-9)), settings.context)
 
 
-def _llama3(parameters: Parameters, dim: int) -> Rotation:
-    trained = parameters["original_max_position_embeddings"]
-    turns = _plain(parameters, dim).frequencies * trained / math.tau
-    few, many = parameters["low_freq_factor"], parameters["high_freq_factor"]
-    return Rotation(_slowed(parameters, dim, (many - turns) / ((many - few) or 1e-9)))
+def _proportional(settings: Settings) -> Rope:
+    """The fastest pairs of the whole head turn, and the others stand still."""
+    frequencies = settings.frequencies / settings.parameters.get("factor", 1)
+    frequencies[int(settings.parameters.get("partial_rotary_factor", 1) * settings.dim // 2) :] = 0
+    return Rope(tuple(frequencies), settings.context)
 
 
-def _yarn(parameters: Parameters, dim: int) -> Rotation:
+def _yarn(settings: Settings) -> Rope:
+    parameters, dim = settings.parameters, settings.dim
+
     def pair_that_turns(times: float) -> float:
-        period = parameters["original_max_position_embeddings"] / (times * math.tau)
-        return dim / 2 * math.log(period, parameters["rope_theta"])
+        return dim / 2 * math.log(settings.trained / (times * math.tau), parameters["rope_theta"])
 
     def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(parameters["factor"], 1))
+        return 1 + 0.1 * weight * math.log(max(settings.factor, 1))
 
     first = pair_that_turns(parameters.get("beta_fast") or 32)
     last = pair_that_turns(parameters.get("beta_slow") or 1)
@@ -56,12 +81,29 @@ def _yarn(parameters: Parameters, dim: int) -> Rotation:
     if scale is None:
         own, overall = parameters.get("mscale"), parameters.get("mscale_all_dim")
         scale = magnitude(own) / magnitude(overall) if own and overall else magnitude(1)
-    return Rotation(_slowed(parameters, dim, share), scale)
+    # Qwen's users switch YaRN on without raising the config's context.
+    context = max(settings.context, int(settings.trained * settings.factor))
+    return Rope(settings.slowed(share), context, scale)
 
 
-KINDS: Mapping[str, Callable[[Parameters, int], Rotation]] = {
+def _longrope(settings: Settings) -> Rope:
+    """transformers changes tables as a sequence grows, and runs it all again. Here one table serves
+    every position, so that the text cannot depend on a draft: the long one if the user asks for
+    more than the trained context."""
+    long = (settings.wanted_context or 0) > settings.trained
+    factors = np.array(settings.parameters["long_factor" if long else "short_factor"])
+    scale = settings.parameters.get("attention_factor")
+    if scale is None:
+        scale = math.sqrt(1 + math.log(max(settings.factor, 1), settings.trained))
+    context = settings.context if long else settings.trained
+    return Rope(tuple(settings.frequencies / factors), context, scale)
+
+
+KINDS: Mapping[str, Callable[[Settings], Rope]] = {
     "default": _plain,
     "linear": _linear,
     "llama3": _llama3,
+    "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -78,6 +78,12 @@ class TorchCache:
             (self._lenders_move or self._move)(sources, self.length + in_place)
         self.truncate(self.length + len(path))
 
+    def reusable(self, length: int) -> int:
+        return length
+
+    def checkpoint(self) -> None:
+        """Nothing is ever dropped."""
+
     def truncate(self, length: int) -> None:
         self.length, self.parents = length, []
 

@@ -1,5 +1,6 @@
 """Checkpoints and users' own objects, as transformers models."""
 
+import copy
 import logging
 import math
 from typing import Any
@@ -9,6 +10,7 @@ import transformers
 
 from foretell.backends.machine import check_memory
 from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.names import report_unused
 from foretell.core.errors import ForetellError, explained
 
 _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -32,7 +34,10 @@ def load_module(checkpoint: Checkpoint, device: str, weights: str | None) -> Any
     name, config = checkpoint.name, checkpoint.config
     if weights and weights not in _DTYPES:
         raise ForetellError(f"{weights} weights need the native back end, which cannot run {name}")
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    loader: Any = transformers.AutoModelForCausalLM
+    if config.model_type == "mistral3":  # transformers has no causal class for it
+        loader = transformers.AutoModelForImageTextToText
+    elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise ForetellError(f"{name} is a {config.model_type}, not a causal language model")
     if device == "auto":
         device = "cuda" if has_cuda() else "mps" if torch.backends.mps.is_available() else "cpu"
@@ -40,16 +45,21 @@ def load_module(checkpoint: Checkpoint, device: str, weights: str | None) -> Any
         torch.zeros(1, device=device)
 
     dtype = _DTYPES[weights] if weights else config.dtype or torch.float32
+    if device == "cpu" and not checkpoint.is_downloaded and not checkpoint.quantization:
+        check_memory(name, _parameter_count(loader, config) * dtype.itemsize)
     count = sum(map(math.prod, checkpoint.tensors.shapes.values()))  # which fetches the files too
     if device == "cpu":
         check_memory(name, count * dtype.itemsize)
+    # Only transformers' eager attention applies a soft cap on the scores.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with explained(f"cannot load the {checkpoint.quantization or 'stored'} weights of {name}"):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = loader.from_pretrained(
             checkpoint.folder.path,
             config=config,
             generation_config=transformers.GenerationConfig(),  # sampling is not left to it
             dtype=dtype if weights else "auto",
             device_map=device,
+            attn_implementation="eager" if capped else None,
             use_safetensors=True,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
@@ -63,7 +73,22 @@ def load_module(checkpoint: Checkpoint, device: str, weights: str | None) -> Any
             f"the tensor {tensor} of {name} has shape {tuple(stored)}, "
             f"but its config asks for {tuple(wanted)}"
         )
+    for tensor, values in module.named_parameters():
+        if values.dtype in _DTYPES.values() and not _is_finite(values):
+            raise ForetellError(f"the tensor {tensor} of {name} holds values that are not finite")
+    report_unused(name, report["unexpected_keys"])
     return module
+
+
+def _parameter_count(loader: Any, config: Any) -> int:
+    """From the config alone."""
+    with explained(f"cannot build {config.name_or_path}"), torch.device("meta"):
+        return int(loader.from_config(copy.deepcopy(config)).num_parameters())
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    """The extremes show an infinity or a NaN, and take no memory."""
+    return not values.numel() or bool(torch.stack(values.detach().aminmax()).isfinite().all())
 
 
 def unwrap(model: Any, name: str, device: str, weights: str | None) -> Any:

@@ -95,6 +95,7 @@ class TorchLogits:
                 seen, penalty = row[tokens], sampling.repetition_penalty
                 row[tokens] = torch.where(seen > 0, seen / penalty, seen * penalty)
             _apply(draw.penalty, row)
+            _apply(draw.banned, row)
             if draw.forbidden is not None:
                 row.masked_fill_(torch.as_tensor(draw.forbidden).to(row.device), -math.inf)
         return _filtered(values, sampling) if sampling.temperature else values

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from foretell.backends.torch.logits import TorchLogits
 from foretell.core.errors import ForetellError, explained
@@ -51,7 +51,7 @@ def check_rollback(model: _Runner, name: str, config: Any) -> int:
     )
     with explained(f"cannot run {name}"):
         kinds = {type(layer) for layer in DynamicCache(config=config).layers}
-        if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer, DummyLayer}:  # the last has none
             raise refusal
         cache = started(model)
         before, _, after = (

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers.pytorch_utils import Conv1D
 
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
@@ -31,10 +33,21 @@ def _adapt(module: Any, name: str, adapter: Adapter) -> None:
         for path, part in module.named_modules()
         if isinstance(part, Conv1D) or hasattr(part, "out_features")
     }
-    adapter.check_fit(name, linears)
-    for path, term in adapter.terms.items():
+    changes = adapter.fit(name, linears)
+    for path, weights in changes.weights.items():
+        _replace_weights(module, module.get_submodule(path), weights)
+    for path, term in changes.terms.items():
         linear = module.get_submodule(path)
         linear.register_forward_hook(_low_rank_hook(term, next(linear.parameters()).device))
+
+
+def _replace_weights(module: Any, linear: Any, weights: NDArray[Any]) -> None:
+    """Wherever they are tied, too, as happens in PEFT."""
+    old = linear.weight
+    new = torch.nn.Parameter(torch.from_numpy(weights.astype(np.float32)).to(old), False)
+    for part in module.modules():
+        if getattr(part, "weight", None) is old:
+            part.weight = new
 
 
 def _low_rank_hook(term: LowRank, device: torch.device) -> Callable[..., torch.Tensor]:
@@ -54,7 +67,8 @@ def _keep_layers(module: Any, name: str, layers: LayerChoice) -> None:
         part for part in module.get_decoder().modules() if isinstance(part, torch.nn.ModuleList)
     )
     stack = next((part for part in lists if len(part) == count), None)
-    if stack is None or getattr(config, "num_kv_shared_layers", False):
+    entangled = ("num_kv_shared_layers", "hidden_size_per_layer_input")
+    if stack is None or any(getattr(config, field, False) for field in entangled):
         raise ForetellError(f"{name} has no plain stack of layers, so none can be skipped")
     for index in reversed(range(count)):
         if index not in kept:

@@ -1,0 +1,38 @@
+// Grouped-query attention. A row comes in as its queries, then its keys, then its values.
+#pragma once
+
+#include <optional>
+
+#include "mixer.h"
+
+namespace foretell {
+
+struct AttentionSettings {
+  int heads, kv_heads, head_dim;
+  Scoring scoring;
+  std::shared_ptr<Rope> rope;  // or null
+  // Each is over one head, or over all of them at once.
+  std::optional<Norm> query_norm, key_norm, value_norm;
+  // Queries are multiplied by 1 + growth * ln(1 + floor(position / growth_period)).
+  float growth;
+  int growth_period;
+  // An earlier layer whose keys and values it reads. A row is then only its queries.
+  std::optional<int> shared_layer;
+  bool wide_cache;  // f32 rather than f16
+};
+
+class Attention : public Mixer, private AttentionSettings {
+ public:
+  explicit Attention(AttentionSettings);
+
+  int inputs() const override { return outputs() + (writes() ? 2 * kv_heads * head_dim : 0); }
+  int outputs() const override { return heads * head_dim; }
+
+  Place claim(States&, const std::vector<Place>& earlier) const override;
+  bool writes() const override { return !shared_layer; }
+
+  void write(Batch&, Place, Rows in) const override;
+  void read(Batch&, Place, Rows in, Rows out) const override;
+};
+
+}  // namespace foretell

@@ -1,0 +1,199 @@
+#include "decoder.h"
+
+#include <algorithm>
+#include <set>
+
+namespace foretell {
+
+// One forward pass.
+class Pass {
+ public:
+  Pass(Decoder& model, const std::vector<Step>& steps, const Inputs& inputs)
+      : model_(model), inputs_(inputs), kernels_(model.processor_->kernels),
+        hidden_(model.hidden()), batch_(*model.processor_, steps) {
+    size_t hidden = hidden_, side = model.side_width(), rows = inputs.rows;
+    size_t wide = round_up(model.widest_, kWidestVector) + kWidestVector;  // off L1's 4 KiB stride
+    float* memory = model.activations_.room_for<float>(rows * (2 * wide + hidden + side));
+    in_ = {memory, wide};
+    out_ = {in_[rows], wide};
+    residual_ = {out_[rows], hidden};
+    side_ = {residual_[rows], side};
+    std::copy_n(inputs.hidden, rows * hidden, residual_.data);
+    outputs_.hidden.reset(new float[inputs.taps.size() * rows * hidden]);
+  }
+
+  Outputs run() {
+    if (model_.side_) compute_side_input(*model_.side_);
+    int count = int(model_.layers_.size());
+    for (int index = 0; index < count; ++index) {
+      const Layer& layer = model_.layers_[index];
+      tap(index, nullptr);
+      project_in(layer.block.before, layer.block.in, out_);
+      layer.mixer->write(batch_, model_.places_[index], out_);
+      if (index == model_.last_writer_ && inputs_.taps.empty()) drop_unscored();
+      layer.mixer->read(batch_, model_.places_[index], out_, in_);
+      project_out(layer.block, [](int) {});
+      for (const FeedForward& each : layer.feed_forwards) feed_forward(each);
+      scale(residual_, hidden_, layer.scale, 0);
+    }
+    tap(count, &model_.output_.norm);
+    drop_unscored();
+    compute_logits(model_.output_);
+    batch_.finish();
+    return std::move(outputs_);
+  }
+
+ private:
+  template <class Task>
+  void for_each_row(const Task& task) {
+    batch_.processor.pool.run(batch_.rows(), [&](int row, int) { task(row); });
+  }
+
+  template <class MaybeNorm>
+  void read_residual(const MaybeNorm& norm, int row, float* out) {
+    if (norm) norm->apply(kernels_, residual_[row], hidden_, out);
+    else std::copy_n(residual_[row], hidden_, out);
+  }
+
+  template <class MaybeNorm>
+  void project_in(const MaybeNorm& norm, const Projection& projection, Rows out) {
+    model_.multiplier_.apply(projection, batch_.rows(), in_, out, false,
+                             [&](int row) { read_residual(norm, row, in_[row]); });
+  }
+
+  // `fill(row)` computes in_[row], if nothing has yet.
+  template <class Fill>
+  void project_out(const Block& block, const Fill& fill) {
+    bool direct = !block.after && block.scale == 1;
+    model_.multiplier_.apply(block.out, batch_.rows(), in_, direct ? residual_ : out_, direct,
+                             fill);
+    if (direct) return;
+    for_each_row([&](int row) {
+      if (block.after) block.after->apply(kernels_, out_[row], hidden_, out_[row]);
+      kernels_.add(out_[row], hidden_, block.scale, residual_[row]);
+    });
+  }
+
+  void feed_forward(const FeedForward& settings) {
+    const Block& block = settings.block;
+    int inner = block.out.inputs();
+    project_in(block.before, block.in, out_);
+    project_out(block, [&](int row) {
+      const float* factors = block.in.outputs() > inner ? out_[row] + inner : nullptr;
+      if (settings.side_offset) factors = side_[batch_.nodes[row].index] + *settings.side_offset;
+      kernels_.activate(settings.activation, out_[row], factors, inner, in_[row]);
+    });
+  }
+
+  void scale(Rows rows, int width, float factor, float cap) {
+    if (factor == 1 && !cap) return;
+    for_each_row([&](int row) { kernels_.scale(rows[row], width, factor, cap); });
+  }
+
+  void compute_side_input(const SideInput& side) {
+    int width = model_.side_width();
+    model_.multiplier_.apply(side.projection, batch_.rows(), residual_, side_, false, [](int) {});
+    for_each_row([&](int row) {
+      side.norm.apply(kernels_, side_[row], width, side_[row]);
+      kernels_.add(inputs_.side + size_t(row) * width, width, 1, side_[row]);
+    });
+  }
+
+  void compute_logits(const Output& output) {
+    size_t vocabulary = model_.vocabulary();
+    outputs_.logits.reset(new float[batch_.rows() * vocabulary]);
+    Rows logits{outputs_.logits.get(), vocabulary};
+    project_in(&output.norm, output.projection, logits);
+    scale(logits, int(vocabulary), output.scale, output.cap);
+  }
+
+  void tap(int layer, const Norm* norm) {
+    for (size_t i = 0; i < inputs_.taps.size(); ++i) {
+      if (inputs_.taps[i] != layer) continue;
+      Rows tapped{&outputs_.hidden[i * inputs_.rows * hidden_], size_t(hidden_)};
+      for_each_row([&](int row) { read_residual(norm, row, tapped[row]); });
+    }
+  }
+
+  // Once the caches have all that they keep of them, rows that need no logits are finished.
+  void drop_unscored() {
+    int kept = 0;
+    for (int row = 0; row < batch_.rows(); ++row) {
+      if (!batch_.nodes[row].scored) continue;
+      if (kept < row) {
+        std::copy_n(residual_[row], hidden_, residual_[kept]);
+        std::copy_n(out_[row], out_.stride, out_[kept]);
+        batch_.nodes[kept] = std::move(batch_.nodes[row]);
+      }
+      ++kept;
+    }
+    batch_.nodes.resize(kept);
+  }
+
+  Decoder& model_;
+  const Inputs& inputs_;
+  const Kernels& kernels_;
+  const int hidden_;
+  Batch batch_;
+  Rows residual_, side_;
+  Rows in_, out_;  // of a projection
+  Outputs outputs_;
+};
+
+Decoder::Decoder(std::shared_ptr<Processor> processor, std::optional<SideInput> side,
+                 std::vector<Layer> layers, Output output)
+    : processor_(std::move(processor)), side_(std::move(side)), layers_(std::move(layers)),
+      output_(std::move(output)), multiplier_(*processor_) {
+  require(is_size(layers_.size()), "the number of layers is out of range");
+  require(output_.projection.inputs() == hidden(), "the output layer has the wrong shape");
+  require(
+      !side_ || (side_->projection.inputs() == hidden() && side_width() % side_->norm.size() == 0),
+      "the side input has the wrong shape");
+  for (const auto& [block, mixer, feed_forwards, scale] : layers_) {
+    require(
+        mixer && mixer->inputs() == block.in.outputs() && mixer->outputs() == block.out.inputs(),
+        "a mixer does not fit its projections");
+    admit(block);
+    for (const FeedForward& each : feed_forwards) admit(each);
+    if (mixer->writes()) last_writer_ = int(places_.size());
+    places_.push_back(mixer->claim(*blank_, places_));
+  }
+}
+
+// Checks a block's shape, and makes the activations wide enough for it.
+void Decoder::admit(const Block& block) {
+  require(block.in.inputs() == hidden() && block.out.outputs() == hidden(),
+          "a layer's matrix has the wrong shape");
+  for (const auto* norm : {&block.before, &block.after}) {
+    require(!*norm || (*norm)->size() == hidden(), "a layer's norm has the wrong size");
+  }
+  widest_ = std::max({widest_, hidden(), block.in.outputs(), block.out.inputs()});
+}
+
+void Decoder::admit(const FeedForward& settings) {
+  const auto& [block, activation, offset] = settings;
+  int inner = block.out.inputs();
+  require(block.in.outputs() == inner || (block.in.outputs() == 2 * inner && !offset),
+          "a feed-forward block has the wrong shape");
+  require(!offset || (*offset >= 0 && *offset <= side_width() - inner),
+          "a feed-forward block reads past the side input");
+  admit(block);
+}
+
+Outputs Decoder::forward(const std::vector<Step>& steps, const Inputs& inputs) {
+  std::set<const Cache*> caches;
+  size_t nodes = 0;
+  for (const auto& [cache, parents, scored] : steps) {
+    require(cache && cache->blank == blank_, "a cache belongs to another model");
+    require(caches.insert(cache).second, "a cache appears twice in one pass");
+    require(scored >= 0 && size_t(scored) <= parents.size(), "only new nodes can be scored");
+    nodes += parents.size();
+  }
+  require(nodes == inputs.rows, "every node needs one hidden state");
+  require(is_size(nodes), "the number of nodes is out of range");
+  for (int tap : inputs.taps) require(size_t(tap) <= layers_.size(), "a tap names no layer");
+  std::lock_guard lock(processor_->mutex);
+  return Pass(*this, steps, inputs).run();
+}
+
+}  // namespace foretell

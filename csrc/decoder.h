@@ -1,0 +1,90 @@
+// A stack of layers, as Python describes it. Nothing here knows a model's family.
+#pragma once
+
+#include "mixer.h"
+#include "projection.h"
+
+namespace foretell {
+
+// The frame around a mixer or an activation f:
+//   residual += scale * after(out(f(in(before(residual)))))
+struct Block {
+  std::optional<Norm> before;
+  Projection in, out;
+  std::optional<Norm> after;
+  float scale;
+};
+
+// It is gated if `in` is twice as wide as `out` takes: the second half multiplies the activation.
+struct FeedForward {
+  Block block;
+  Activation activation;
+  std::optional<int> side_offset;  // or the side input, from this value on, multiplies it
+};
+
+struct Layer {
+  Block block;
+  std::shared_ptr<Mixer> mixer;
+  std::vector<FeedForward> feed_forwards;
+  float scale;  // of the whole residual, at the layer's end
+};
+
+// A second input for each row, of which layers read their own parts:
+//   norm(projection(hidden state that came in)) + what the caller gives
+struct SideInput {
+  Projection projection;
+  Norm norm;
+};
+
+struct Output {
+  Norm norm;
+  Projection projection;
+  float scale, cap;  // of the logits; a cap of 0 is none
+};
+
+struct Inputs {
+  const float* hidden;  // [rows][hidden()]
+  const float* side;    // [rows][side_width()]
+  size_t rows;
+  // Layers whose incoming hidden states are wanted. One past the last is the final norm's output.
+  std::vector<int> taps;
+};
+
+struct Outputs {
+  std::unique_ptr<float[]> logits;  // [scored rows][vocabulary()]
+  std::unique_ptr<float[]> hidden;  // [taps][rows][hidden()]
+};
+
+class Decoder {
+ public:
+  Decoder(std::shared_ptr<Processor>, std::optional<SideInput>, std::vector<Layer>, Output);
+
+  int hidden() const { return output_.norm.size(); }
+  int side_width() const { return side_ ? side_->projection.outputs() : 0; }
+  int vocabulary() const { return output_.projection.outputs(); }
+  std::unique_ptr<Cache> new_cache() const { return std::make_unique<Cache>(processor_, blank_); }
+
+  // Runs the steps' nodes, and leaves them pending in their caches.
+  Outputs forward(const std::vector<Step>&, const Inputs&);
+
+ private:
+  friend class Pass;
+
+  void admit(const Block&);
+  void admit(const FeedForward&);
+
+  std::shared_ptr<Processor> processor_;
+  std::optional<SideInput> side_;
+  std::vector<Layer> layers_;
+  Output output_;
+
+  std::shared_ptr<States> blank_ = std::make_shared<States>();
+  std::vector<Place> places_;  // of each layer's mixer
+  int last_writer_ = 0;        // the last layer that adds to a cache
+  int widest_ = 0;             // the most inputs or outputs of any layer's projection
+
+  Multiplier multiplier_;
+  Buffer activations_;
+};
+
+}  // namespace foretell

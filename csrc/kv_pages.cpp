@@ -1,0 +1,119 @@
+#include "kv_pages.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "checks.h"
+
+namespace foretell {
+namespace {
+
+// Pages kept behind a window: at least 64 tokens can then be taken back, which covers the end of a
+// prompt or an answer that a chat template writes differently in the next turn.
+constexpr int kRollbackPages = 2;
+
+int pages_for(int slots) { return round_up(slots, kPage) / kPage; }
+
+template <class Stored>
+void move_slot(const Head& head, int from, int to) {
+  auto* source = reinterpret_cast<const Stored*>(head.pages[from / kPage] + head.offset);
+  auto* target = reinterpret_cast<Stored*>(head.pages[to / kPage] + head.offset);
+  from %= kPage;
+  to %= kPage;
+  for (int d = 0; d < head.dim; ++d) target[d * kPage + to] = source[d * kPage + from];
+  std::copy_n(source + (kPage + from) * head.width, head.width, target + (kPage + to) * head.width);
+}
+
+}  // namespace
+
+int KVPages::add_heads(int count, int dim) {
+  require(is_size(heads_.size() + count), "the number of heads is out of range");
+  int first = int(heads_.size()), width = round_up(dim, kWidestVector);
+  for (int i = 0; i < count; ++i) {
+    heads_.push_back({nullptr, page_bytes_, dim, width, wide});
+    page_bytes_ += size_t(2) * kPage * width * (wide ? 4 : 2);
+  }
+  return first;
+}
+
+bool KVPages::has_heads(int first, int count, int dim) const {
+  return first + count <= int(heads_.size()) &&
+         std::all_of(&heads_[first], &heads_[first] + count,
+                     [&](const Head& head) { return head.dim == dim; });
+}
+
+Head KVPages::head(int index) const {
+  Head head = heads_[index];
+  head.pages = addresses_.data();
+  return head;
+}
+
+size_t KVPages::bytes() const {
+  return page_bytes_ * (pages_.size() - std::count(pages_.begin(), pages_.end(), nullptr));
+}
+
+void KVPages::reserve(int begin, int end) {
+  size_t count = std::max<size_t>(pages_.size(), pages_for(end));
+  addresses_.resize(count);
+  pages_.resize(count);
+  for (int page = begin / kPage; page < pages_for(end); ++page) {
+    if (pages_[page].use_count() == 1) continue;
+    auto fresh = std::make_shared<Buffer>(page_bytes_);
+    if (pages_[page]) std::memcpy(fresh->data(), pages_[page]->data(), page_bytes_);
+    addresses_[page] = fresh->data();
+    pages_[page] = std::move(fresh);
+  }
+}
+
+void KVPages::keep(Pool& pool, int length, const std::vector<int>& path) {
+  int count = int(path.size()), in_place = 0;
+  while (in_place < count && path[in_place] == in_place) ++in_place;
+  if (in_place == count) return;
+  reserve(length + in_place, length + count);
+  auto move = wide ? move_slot<float> : move_slot<uint16_t>;
+  pool.run(int(heads_.size()), [&](int index, int) {
+    for (int i = in_place; i < count; ++i) move(head(index), length + path[i], length + i);
+  });
+}
+
+int KVPages::reusable(int length) const {
+  if (!window) return length;
+  for (int page = pages_for(length) - 1; page >= 0; --page) {
+    if ((page + 1) * kPage <= length + 1 - window) break;  // the next token sees no further back
+    if (!pages_[page]) length = page * kPage;
+  }
+  return length;
+}
+
+void KVPages::checkpoint(int length) {
+  if (window && (checkpoints_.empty() || checkpoints_.back() < length)) {
+    checkpoints_.push_back(length);
+  }
+}
+
+// One spare page stays, or a tree that crosses into it would allocate it anew every round.
+void KVPages::truncate(int length) {
+  pages_.resize(std::min<size_t>(pages_.size(), pages_for(length) + 1));
+  addresses_.resize(pages_.size());
+  while (!checkpoints_.empty() && checkpoints_.back() > length) checkpoints_.pop_back();
+  for (int page = 0; page < first_needed(length); ++page) {
+    auto needs = [&](int saved) { return first_needed(saved) <= page && page < pages_for(saved); };
+    if (std::any_of(checkpoints_.begin(), checkpoints_.end(), needs)) continue;
+    pages_[page] = nullptr;
+    addresses_[page] = nullptr;
+  }
+}
+
+std::unique_ptr<State> KVPages::fork(int length) const {
+  auto copy = std::make_unique<KVPages>(*this);
+  copy->pages_.resize(pages_for(length));
+  copy->addresses_.resize(pages_for(length));
+  copy->checkpoints_.clear();
+  return copy;
+}
+
+int KVPages::first_needed(int length) const {
+  return window ? pages_for(length) - pages_for(window) - kRollbackPages : 0;
+}
+
+}  // namespace foretell

@@ -1,0 +1,91 @@
+"""Where the weights of a description's parts come from."""
+
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foretell.backends.native.description import Description, Linear, Norm, Part, Scalar, Table
+from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.names import bare, report_unused
+from foretell.core.errors import UnsupportedModelError
+from foretell.core.sampling import Floats
+
+
+class WeightSource(Protocol):
+    """A file format's view of a model. It knows nothing of kernels."""
+
+    @property
+    def tied(self) -> bool:
+        """Whether the head and the embeddings are stored as one matrix."""
+
+    def format_of(self, part: Linear | Table) -> str:
+        """The format in which it is stored, such as "bf16"."""
+
+    def matrix(self, part: Linear | Table) -> NDArray[Any]:
+        """[outputs, inputs], or [rows, width]. It may be a view of a file."""
+
+    def weights(self, part: Norm | Scalar) -> Floats:
+        """As they are to be applied: with any offset added."""
+
+    def bias(self, part: Linear | Norm) -> Floats: ...
+
+
+def _shapes(part: Part) -> dict[str, tuple[int, ...]]:
+    """The tensors in which transformers stores a part, its weights first."""
+    weight, bias = f"{part.name}.weight", f"{part.name}.bias"
+    match part:
+        case Linear(_, outputs, inputs):
+            shape = (inputs, outputs) if part.transposed else (outputs, inputs)
+            return {weight: shape} | ({bias: (outputs,)} if part.bias else {})
+        case Norm(_, size):
+            return dict.fromkeys([weight, bias] if part.centered else [weight], (size,))
+        case Table(_, rows, width):
+            return {weight: (rows, width)}
+        case Scalar(name):
+            return {name: (1,)}
+
+
+class SafetensorsSource:
+    """Checks every tensor that `parts` need before any is read."""
+
+    def __init__(self, checkpoint: Checkpoint, description: Description, parts: list[Part]) -> None:
+        self._tensors = tensors = checkpoint.text_tensors
+        self._stored = {bare(name): name for name in tensors.shapes}
+        pair = [bare(f"{part.name}.weight") for part in (description.embeddings, description.head)]
+        held = [self._stored[name] for name in pair if name in self._stored]
+        self.tied = description.tied and len(held) == 1
+        if self.tied:
+            self._stored |= dict.fromkeys(pair, held[0])
+
+        for name, shape in (item for part in parts for item in _shapes(part).items()):
+            stored = self._stored.get(bare(name), name)
+            tensors.require(stored, shape)
+            if (dtype := tensors.dtypes[stored]) not in ("F32", "F16", "BF16"):
+                raise UnsupportedModelError(
+                    f"the native back end does not read {dtype}, "
+                    f"in which {checkpoint.name} stores {stored}"
+                )
+        known = {bare(name) for part in description.parts() for name in _shapes(part)}
+        idle = tuple(f"{bare(module)}." for module in description.unused)
+        unknown = (name for name in tensors.shapes if bare(name) not in known)
+        report_unused(checkpoint.name, [n for n in unknown if not bare(n).startswith(idle)])
+
+    def format_of(self, part: Linear | Table) -> str:
+        return self._tensors.dtypes[self._name(part, 0)].lower()
+
+    def matrix(self, part: Linear | Table) -> NDArray[Any]:
+        stored = self._tensors.read(self._name(part, 0))
+        return stored.T if isinstance(part, Linear) and part.transposed else stored
+
+    def weights(self, part: Norm | Scalar) -> Floats:
+        stored = self._tensors.read_floats(self._name(part, 0))
+        return (
+            stored + np.float32(part.offset) if isinstance(part, Norm) and part.offset else stored
+        )
+
+    def bias(self, part: Linear | Norm) -> Floats:
+        return self._tensors.read_floats(self._name(part, 1))
+
+    def _name(self, part: Part, index: int) -> str:
+        return self._stored[bare(list(_shapes(part))[index])]

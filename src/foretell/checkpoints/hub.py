@@ -1,0 +1,133 @@
+"""The Hugging Face hub and its local cache. A cached model never waits long for the hub."""
+
+import glob
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from foretell.core.errors import ForetellError, cause_of
+
+log = logging.getLogger("foretell")
+
+_PATIENCE_SECONDS = 2.0  # for the hub to say whether a cached model is still its latest
+_TIMEOUT_SECONDS = 60.0  # for the same answer, where there is no cached copy to fall back on
+_SMALL_FILE = re.compile(r"(additional_chat_templates/)?[^/]+\.(json|jinja|txt|model|tiktoken)")
+_CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_RATE_LIMITED = "the hub is limiting the rate of requests"
+
+_Value = TypeVar("_Value")
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
+
+
+def snapshot(name: str, revision: str | None) -> Path:
+    """A folder of the cache, named for its commit, with the repository's configs and tokenizer."""
+    with _reported(name, name, revision):
+        cached = cached_snapshot(name, revision)
+        try:
+            patience = _PATIENCE_SECONDS if cached and is_loadable(cached) else None
+            commit, files = _in_background(lambda: _refresh(name, revision, cached)).result(
+                patience
+            )
+            if cached and cached.name == commit:
+                return cached
+            return _download_all(name, revision, files)
+        except Exception as error:
+            if cached is None:
+                raise
+            if _is_rate_limit(error):
+                log.warning("Using the cached copy of %s, since %s", name, _RATE_LIMITED)
+            return cached
+
+
+def cached_snapshot(name: str, revision: str | None = None) -> Path | None:
+    """Whatever library filled it, and however few of the repository's files it took."""
+    found = (huggingface_hub.try_to_load_from_cache(name, f, revision=revision) for f in _CONFIGS)
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def is_loadable(path: Path) -> bool:
+    """Whether a snapshot holds weights and, unless it is an adapter, a tokenizer."""
+    others = ("adapter_config.json", *VOCABULARIES)
+    return any(path.glob("*.safetensors")) and any((path / file).exists() for file in others)
+
+
+def download(name: str, file: str, commit: str) -> None:
+    """A file that the repository lacks is left for the caller to miss."""
+    with _reported(f"{file} of {name}", name, commit), suppress(errors.RemoteEntryNotFoundError):
+        huggingface_hub.hf_hub_download(name, file, revision=commit)
+
+
+def _refresh(name: str, revision: str | None, cached: Path | None) -> tuple[str, list[str]]:
+    """The latest commit and its small files. If that is the cached one, it gets those it lacks."""
+    info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+    files = [
+        file.rfilename for file in info.siblings or () if _SMALL_FILE.fullmatch(file.rfilename)
+    ]
+    if cached and cached.name == info.sha:
+        for file in files:
+            huggingface_hub.hf_hub_download(name, file, revision=info.sha, tqdm_class=_Silent)
+    return str(info.sha), files
+
+
+def _download_all(name: str, revision: str | None, files: list[str]) -> Path:
+    patterns = [glob.escape(file) for file in files]
+    return Path(
+        huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=patterns, tqdm_class=_Silent
+        )
+    )
+
+
+def _in_background(call: Callable[[], _Value]) -> Future[_Value]:
+    """On a thread that nothing has to wait for: no timeout covers a stalled name lookup."""
+    future = Future[_Value]()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _is_rate_limit(error: BaseException | None) -> bool:
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429:
+        return True
+    return error is not None and _is_rate_limit(error.__cause__)
+
+
+@contextmanager
+def _reported(what: str, name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        problem = f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        problem = f"{name} has no revision {revision}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = f"{name!r} is neither a folder nor a hub model that you can read"
+    except Exception as error:
+        cause = f"{_RATE_LIMITED}; wait, or run `hf auth login`"
+        problem = (
+            f"{what} is not on disk, has no cached copy and cannot be had from the hub: "
+            f"{cause if _is_rate_limit(error) else cause_of(error)}"
+        )
+    else:
+        return
+    raise ForetellError(problem)

@@ -1,0 +1,60 @@
+"""A multimodal checkpoint runs its text model."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+from foretell.api.llm import load_models
+from foretell.checkpoints.names import is_text
+
+import tiny
+from families import FAMILIES
+
+TOKENS = tiny.random_tokens(60)
+VISION = {
+    "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2,
+    "num_key_value_heads": 2, "head_dim": 8, "image_size": 28, "patch_size": 14,
+}  # fmt: skip
+TEXT = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "mistral3": "ministral3"}
+
+
+def multimodal(kind):
+    settings = FAMILIES[TEXT[kind]] | {"pad_token_id": 0}
+    if kind == "gemma3":  # transformers' multimodal class has no cap, nor has any published model
+        settings["final_logit_softcapping"] = None
+    text = tiny.config(TEXT[kind], **settings).to_dict()
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=dict(VISION), mm_tokens_per_image=4
+    )
+    return tiny.built_from(config, loader=transformers.AutoModelForImageTextToText)
+
+
+def distance(folder, built, **options):
+    logits = tiny.chain_logits(load_models(folder, device="cpu", **options).target, TOKENS)
+    return np.abs(logits - tiny.reference_logits(built, TOKENS)).max()
+
+
+@pytest.mark.parametrize("published_names", [True, False])
+@pytest.mark.parametrize("kind", TEXT)
+def test_the_shards_of_other_media_are_never_opened(tmp_path, kind, published_names, caplog):
+    built = multimodal(kind)
+    tiny.save(built, tmp_path, max_shard_size="1KB", save_original_format=published_names)
+    places = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    others = set(places.values()) - {file for name, file in places.items() if is_text(name)}
+    assert others
+    for file in others:
+        (tmp_path / file).unlink()
+    assert distance(tmp_path, built, backend="native") < 1e-4
+    assert not [record for record in caplog.records if record.name == "foretell"]
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("kind", TEXT)
+def test_an_adapter_that_covers_the_vision_tower_too(tmp_path, kind, backend):
+    built = multimodal(kind)
+    folder = tiny.save(built, tmp_path / "base")
+    targets = r".*(language_model.*[qv]_proj|vision_tower.*(fc1|up_proj\.linear))"
+    tuned = tiny.adapted(tmp_path, built, target_modules=targets)
+    assert distance(folder, tuned, adapter=tmp_path, backend=backend) < 1e-4

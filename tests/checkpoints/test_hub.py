@@ -1,0 +1,147 @@
+"""Against a hub of our own, on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import transformers
+from huggingface_hub import constants
+
+import foretell
+from foretell import ForetellError
+
+import tiny
+
+NAME = "someone/model"
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.folder` as every repository."""
+
+    def do_GET(self):
+        server, path = self.server, self.path.partition("?")[0]
+        if server.mood == "stalled":
+            server.closing.wait(30)
+            return None
+        if server.mood == "limited":
+            return self.reply(429, b"")
+        files = {
+            str(file.relative_to(server.folder)): file.read_bytes()
+            for file in server.folder.rglob("*")
+            if file.is_file()
+        }
+        if "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": self.digest(data)}
+                for name, data in files.items()
+            ]
+            return self.reply(200, json.dumps(tree).encode())
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in files]
+            info = {"id": NAME, "sha": server.commit, "siblings": siblings}
+            return self.reply(200, json.dumps(info).encode())
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        if name not in files:
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+        server.asked.add(name)
+        return self.reply(200, files[name], {"ETag": f'"{self.digest(files[name])}"'})
+
+    do_HEAD = do_GET
+
+    def digest(self, data):
+        return hashlib.sha1(data).hexdigest()
+
+    def reply(self, status, body, headers=()):
+        self.send_response(status)
+        usual = {"Content-Length": len(body), "X-Repo-Commit": self.server.commit}
+        for name, value in (usual | dict(headers)).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(target, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.folder = Path(shutil.copytree(target, tmp_path / "repository"))
+    server.mood, server.commit, server.asked = "well", "1" * 40, set()
+    server.closing = threading.Event()
+    address = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+    monkeypatch.setattr(transformers.utils.hub, "_hf_api", None)  # it keeps the first address
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    yield server
+    server.closing.set()
+    server.shutdown()
+    server.server_close()
+
+
+def tokens(name):
+    with foretell.load(name, draft=None, device="cpu") as llm:
+        return llm.generate("one two", max_tokens=5).tokens
+
+
+def test_additional_chat_templates_are_fetched_and_other_folders_are_not(hub):
+    for name in ("additional_chat_templates/tool_use.jinja", "onnx/config.json"):
+        (hub.folder / name).parent.mkdir()
+        (hub.folder / name).write_text("tools")
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    chat = [{"role": "user", "content": "hi"}]
+    with foretell.load(NAME) as llm:
+        result = llm.generate(chat, max_tokens=1, chat_template_kwargs={"tools": tools})
+        assert result.stats.prompt_tokens == len("tools")
+        assert llm.generate(chat, max_tokens=1).stats.prompt_tokens > len("tools")
+    assert "onnx/config.json" not in hub.asked
+
+
+@pytest.mark.parametrize("mood", ["offline", "stalled", "limited"])
+def test_what_transformers_cached_loads_without_the_hub(hub, target, monkeypatch, caplog, mood):
+    (hub.folder / "trainer_state.json").write_text("{}")  # which transformers never fetches
+    huggingface_hub.snapshot_download(NAME, allow_patterns="config.json")
+    cache = constants.HF_HUB_CACHE
+    for loader in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+        loader.from_pretrained(NAME, cache_dir=cache)
+    hub.mood = mood
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", mood == "offline")
+    monkeypatch.setattr("foretell.checkpoints.hub._PATIENCE_SECONDS", 0.3)
+    timer = threading.Timer(20, hub.closing.set)  # a stalled hub gives up only then
+    timer.start()
+    assert tokens(NAME) == tokens(target)
+    assert not hub.closing.is_set()
+    timer.cancel()
+    assert ("limiting the rate" in caplog.text) == (mood == "limited")
+
+
+def test_a_rate_limit_with_nothing_cached_is_named(hub):
+    hub.mood = "limited"
+    with pytest.raises(ForetellError, match="limiting the rate"):
+        foretell.load(NAME)
+
+
+def test_a_new_commit_replaces_the_cached_one(hub, target, draft):
+    assert tokens(NAME) == tokens(target)
+    hub.folder, hub.commit = Path(draft), "2" * 40
+    assert tokens(NAME) == tokens(draft)
+    assert huggingface_hub.try_to_load_from_cache(NAME, "config.json").count(hub.commit)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_memory_is_checked_before_the_weights_are_fetched(hub, backend):
+    tiny.edit_json(hub.folder / "config.json", vocab_size=2**21, hidden_size=6 * 2**16)
+    with pytest.raises(ForetellError, match="GB of memory"):
+        foretell.load(NAME, backend=backend, device="cpu")
+    assert "model.safetensors" not in hub.asked

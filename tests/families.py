@@ -1,0 +1,64 @@
+"""For each native family, tiny configs with its distinctive fields switched on."""
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+WINDOW = {"sliding_window": 8, "layer_types": [SLIDING, FULL, SLIDING]}
+BIASES = {"attention_bias": True, "mlp_bias": True}
+
+TRAINED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
+YARN = {"rope_type": "yarn", **TRAINED}
+TUNED_YARN = YARN | {"beta_fast": 8.0, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}
+LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 900.0}
+LOCAL = {"rope_type": "default", "rope_theta": 50.0}
+GROWING = YARN | {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 32, "factor": 16}
+
+GEMMA = {"head_dim": 16, "attention_bias": True, "final_logit_softcapping": 3.0}
+GEMMA4 = GEMMA | {
+    "sliding_window": 8,
+    "num_hidden_layers": 6,
+    "layer_types": [SLIDING, FULL, SLIDING, FULL, SLIDING, FULL],
+    "global_head_dim": 24,
+    "vocab_size_per_layer_input": 272,
+    "initializer_range": 0.05,
+}
+
+# One for each family.
+FAMILIES = {
+    "gemma2": GEMMA | WINDOW | {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA | WINDOW | {
+        "query_pre_attn_scalar": 30, "rope_parameters": {FULL: LINEAR, SLIDING: LOCAL},
+    },
+    "gemma4_text": GEMMA4 | {
+        "hidden_size_per_layer_input": 10, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
+    },
+    "gpt2": {"n_inner": 100, "scale_attn_by_inverse_layer_idx": True},
+    "granite": BIASES | {
+        "embedding_multiplier": 5.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1,
+        "logits_scaling": 3.0,
+    },
+    "llama": BIASES | {"head_dim": 80},
+    "ministral": WINDOW | {"head_dim": 16},
+    "ministral3": {"head_dim": 16, "sliding_window": 40, "rope_parameters": GROWING},
+    "mistral": {"sliding_window": 8, "head_dim": 16},
+    "olmo2": {"attention_bias": True},
+    "olmo3": WINDOW | {"rope_parameters": {FULL: YARN, SLIDING: LOCAL}},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32, "attention_bias": True},
+    "smollm3": BIASES | {
+        "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8,
+    },
+}  # fmt: skip
+
+# Fields that cannot be on together with those above.
+VARIANTS = {
+    "plain": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
+    "exact gelu": ("llama", {"hidden_act": "gelu"}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3}),
+    "yarn": ("qwen2", {"rope_parameters": YARN}),
+    "tuned yarn": ("qwen3", {"head_dim": 32, "rope_parameters": TUNED_YARN}),
+    "unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+    "keys as values": ("gemma4_text", GEMMA4 | {
+        "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1,
+    }),
+}  # fmt: skip
