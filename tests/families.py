@@ -11,6 +11,10 @@ TUNED_YARN = YARN | {"beta_fast": 8.0, "truncate": False, "mscale": 1.0, "mscale
 LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 900.0}
 LOCAL = {"rope_type": "default", "rope_theta": 50.0}
 GROWING = YARN | {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 32, "factor": 16}
+LONGROPE = {
+    "rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0],
+}  # fmt: skip
 
 GEMMA = {"head_dim": 16, "attention_bias": True, "final_logit_softcapping": 3.0}
 GEMMA4 = GEMMA | {
@@ -42,6 +46,9 @@ FAMILIES = {
     "mistral": {"sliding_window": 8, "head_dim": 16},
     "olmo2": {"attention_bias": True},
     "olmo3": WINDOW | {"rope_parameters": {FULL: YARN, SLIDING: LOCAL}},
+    "phi3": {
+        "sliding_window": 100, "original_max_position_embeddings": 400, "rope_parameters": LONGROPE,
+    },
     "qwen2": {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1},
     "qwen3": {"head_dim": 32, "attention_bias": True},
     "smollm3": BIASES | {
@@ -57,6 +64,7 @@ VARIANTS = {
     "llama3": ("llama", {"rope_parameters": LLAMA3}),
     "yarn": ("qwen2", {"rope_parameters": YARN}),
     "tuned yarn": ("qwen3", {"head_dim": 32, "rope_parameters": TUNED_YARN}),
+    "phi-4": ("phi3", {}),
     "unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
     "keys as values": ("gemma4_text", GEMMA4 | {
         "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1,

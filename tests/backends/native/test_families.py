@@ -129,6 +129,15 @@ def test_a_draft_that_skips_a_layer_is_the_same_on_both_back_ends(saved):
     assert distance(native, tiny.reference_logits(built, TOKENS)) > 0.05
 
 
+def test_longrope_takes_its_long_table_when_a_long_context_is_asked_for(tmp_path):
+    built, tokens = tiny.model("phi3", **FAMILIES["phi3"]), tiny.random_tokens(450)
+    folder = tiny.save(built, tmp_path)
+    assert foretell.load(folder, backend="native").max_context == 400
+    assert foretell.load(folder, backend="native", max_context=460).max_context == 460
+    model = load_models(folder, backend="native", max_context=460).target
+    assert distance(model, tiny.reference_logits(built, tokens), tokens) < 1e-4
+
+
 def test_a_mistral_config_with_layer_types_is_read_as_transformers_reads_it(tmp_path):
     folder = tiny.save(tiny.model("mistral", sliding_window=8, head_dim=16), tmp_path)
     tiny.edit_json(tmp_path / "config.json", layer_types=[FULL, SLIDING, FULL])

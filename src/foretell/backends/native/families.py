@@ -81,6 +81,20 @@ def granite(model: Parts) -> Description:
     return model.decoder(layer, config.embedding_multiplier, logit_scale=1 / config.logits_scaling)
 
 
+def phi3(model: Parts) -> Description:
+    def fused(at: Parts, name: str, parts: tuple[Linear, ...]) -> tuple[Linear]:
+        return (at.linear(name, sum(part.outputs for part in parts), at.hidden),)
+
+    def layer(at: Parts) -> Layer:
+        mixer, mlp = at.attention(window=at.uniform_window(), rope=at.rope(partial=True)), at.mlp()
+        return Layer(
+            replace(mixer, inputs=fused(at, "self_attn.qkv_proj", mixer.inputs)),
+            replace(mlp, inputs=fused(at, "mlp.gate_up_proj", mlp.inputs)),
+        )
+
+    return model.decoder(layer)
+
+
 def _olmo_layer(at: Parts, window: int = 0) -> Layer:
     mixer = at.attention(
         bias=at.config.attention_bias,
@@ -247,6 +261,7 @@ FAMILIES: Mapping[str, Callable[[Parts], Description]] = {
     "mistral": mistral,
     "olmo2": olmo2,
     "olmo3": olmo3,
+    "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,
     "smollm3": smollm3,
