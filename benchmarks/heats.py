@@ -132,6 +132,19 @@ def drafts(track: Track) -> Any:
     )
 
 
+def baseline(track: Track) -> Any:
+    """Against another version of Foretell, installed in the environment `baseline` of the peers."""
+    python = track.peers / "baseline/bin/python"
+    old = track.start(Worker("foretell", python, {"PYTHONPATH": ""}, model=TARGET))
+    new = track.foretell()
+    return track.race(
+        Contender("baseline plain", old),
+        against("baseline plain", "plain, against the baseline", new, {}),
+        Contender("baseline default", old, AUTO),
+        against("baseline default", "default, against the baseline", new, AUTO),
+    )
+
+
 def large_draft(track: Track) -> Any:
     engine = track.foretell(model="HuggingFaceTB/SmolLM2-360M-Instruct")
     return track.race(
@@ -222,4 +235,15 @@ def recipes(track: Track) -> Any:
     return track.race(*contenders, cases=track.tuning[1:], count=40)
 
 
-HEATS = (peers, peers_plain, drafts, large_draft, quantized, avx2, rewrite, contexts, recipes)
+HEATS = (
+    baseline,
+    peers,
+    peers_plain,
+    drafts,
+    large_draft,
+    quantized,
+    avx2,
+    rewrite,
+    contexts,
+    recipes,
+)

@@ -81,8 +81,10 @@ struct Kernels {
   size_t (*compact)(const uint8_t* panel, int inputs, uint8_t* out);
   // Writes row `row` of `rows` in the form that weights of this format are multiplied by.
   void (*encode)(Format, const float* values, int inputs, int row, int rows, uint8_t* encoded);
-  // Computes one panel of the product. `scratch` holds rows * kPanel floats.
-  void (*multiply)(const Product&, int panel, float* scratch);
+  // How many independent tasks a product is made of.
+  int (*tasks)(const Product&);
+  // Computes one of them. `scratch` holds 2 * rows * kPanel floats.
+  void (*multiply)(const Product&, int task, float* scratch);
 
   // RMSNorm if `bias` is null, and else LayerNorm.
   void (*normalize)(const float* values, const float* weights, const float* bias, int count,

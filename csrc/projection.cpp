@@ -3,11 +3,6 @@
 #include <algorithm>
 
 namespace foretell {
-namespace {
-
-int panels_in(const Product& product) { return round_up(product.outputs, kPanel) / kPanel; }
-
-}  // namespace
 
 Projection::Projection(std::vector<Linear> parts) : parts_(std::move(parts)) {
   require(!parts_.empty(), "a projection needs a matrix");
@@ -28,28 +23,29 @@ Projection::Projection(std::vector<Linear> parts) : parts_(std::move(parts)) {
   }
 }
 
-// The panels of all the parts are one job for the threads.
+// The tasks of all the parts are one job for the threads.
 void Multiplier::multiply(const Projection& projection, size_t encoded_bytes, int count, Rows out,
                           bool add) {
   const std::vector<Format>& formats = projection.formats_;
+  const Kernels& kernels = processor_.kernels;
   products_.clear();
-  int panels = 0;
+  int tasks = 0;
   for (const auto& [matrix, bias, adapter] : projection.parts_) {
-    require(matrix->format != Format::compact || processor_.kernels.compact,
+    require(matrix->format != Format::compact || kernels.compact,
             "a matrix was packed for another instruction set");
     size_t encoding = std::find(formats.begin(), formats.end(), matrix->format) - formats.begin();
     products_.push_back({matrix->format, matrix->panels().data(),
                          encoded_.data() + encoding * encoded_bytes, count, matrix->inputs,
                          matrix->outputs, bias.empty() ? nullptr : bias.data(), out.data,
                          out.stride, add});
-    panels += panels_in(products_.back());
+    tasks += kernels.tasks(products_.back());
     out.data += matrix->outputs;
   }
-  processor_.reserve(size_t(count) * kPanel);
-  processor_.pool.run(panels, [&](int panel, int thread) {
+  processor_.reserve(size_t(2) * count * kPanel);
+  processor_.pool.run(tasks, [&](int task, int thread) {
     const Product* product = products_.data();
-    for (; panel >= panels_in(*product); ++product) panel -= panels_in(*product);
-    processor_.kernels.multiply(*product, panel, processor_.scratch(thread));
+    for (; task >= kernels.tasks(*product); ++product) task -= kernels.tasks(*product);
+    kernels.multiply(*product, task, processor_.scratch(thread));
   });
 }
 

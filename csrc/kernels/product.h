@@ -85,7 +85,39 @@ void write_panel(const Product& product, int panel, const float* sums) {
   }
 }
 
-void multiply(const Product& product, int panel, float* sums) {
+// Adds one block of each of two bf16 panels, a group of each by turns.
+template <int Rows>
+__attribute__((noinline)) void sweep_two(const uint8_t* const (&blocks)[2], int groups,
+                                         const Bf16::Input* inputs, float* sums) {
+  constexpr int kVectors = vectors_for(Rows, Bf16::kSums), kWidth = kVectors * kLanes;
+  constexpr int kAhead = kPrefetchBytes + Bf16::kBytes * (kPanel - kWidth) / kPanel;
+  Prefetcher prefetchers[] = {{blocks[0], kAhead, 1}, {blocks[1], kAhead, 1}};
+  for (int group = 0; group < groups; ++group) {
+    FORETELL_EACH(own, 2) {
+      for (int column = 0; column < kPanel; column += kWidth) {
+        add_groups<Bf16, Rows, kVectors>(blocks[own], group, group + 1, column, inputs,
+                                         sums + own * Rows * kPanel, prefetchers[own]);
+      }
+    }
+  }
+}
+
+void multiply_two(const Product& product, int first, int second, float* sums) {
+  memset(sums, 0, sizeof(float) * 2 * product.rows * kPanel);
+  auto* inputs = reinterpret_cast<const Bf16::Input*>(product.encoded);
+  const uint8_t* blocks[] = {product.panels[first], product.panels[second]};
+  for (int left = parts(product.inputs, kGroup); left > 0; left -= kBlockGroups) {
+    int groups = least(left, kBlockGroups);
+    with_constant<most(kTwoStreamRows, 1)>(
+        product.rows, [&](auto rows) { sweep_two<rows.value>(blocks, groups, inputs, sums); });
+    for (auto& block : blocks) block += Bf16::block_bytes(block, groups);
+    inputs += product.rows;
+  }
+  write_panel(product, first, sums);
+  write_panel(product, second, sums + product.rows * kPanel);
+}
+
+void multiply_one(const Product& product, int panel, float* sums) {
   memset(sums, 0, sizeof(float) * product.rows * kPanel);
   auto add_blocks = [&](auto weights) {
     using Weights = decltype(weights);
@@ -101,6 +133,18 @@ void multiply(const Product& product, int panel, float* sums) {
   if (product.format == Format::compact) add_blocks(Compact{});
   else with_format(product.format, add_blocks);
   write_panel(product, panel, sums);
+}
+
+// A task is one panel or, where two streams read memory faster than one, a panel from each half.
+int tasks(const Product& product) {
+  bool paired = product.format == Format::bf16 && product.rows <= kTwoStreamRows;
+  return parts(parts(product.outputs, kPanel), paired ? 2 : 1);
+}
+
+void multiply(const Product& product, int task, float* sums) {
+  int second = task + tasks(product);
+  if (second * kPanel < product.outputs) multiply_two(product, task, second, sums);
+  else multiply_one(product, task, sums);
 }
 
 uint32_t read(const uint8_t* bytes, size_t count, int streams) {

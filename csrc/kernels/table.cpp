@@ -8,9 +8,9 @@
 namespace foretell {
 
 extern constexpr Kernels FORETELL_TABLE = {
-    FORETELL_NAME, group_bytes, pack,     unpack,     all_finite,  compact, encode,
-    multiply,      normalize,   activate, scale,      add,         rotate,  write_kv,
-    attend,        maximum,     sum_exp,  find_above, bound_noisy, read,
+    FORETELL_NAME, group_bytes, pack,      unpack,   all_finite, compact,     encode,
+    tasks,         multiply,    normalize, activate, scale,      add,         rotate,
+    write_kv,      attend,      maximum,   sum_exp,  find_above, bound_noisy, read,
 };
 
 }  // namespace foretell

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kAccumulators = 12;     // of 16 registers; the rest hold weights and inputs
 constexpr int kPrefetchBytes = 1024;  // on Zen 3, further ahead is slower
+constexpr int kTwoStreamRows = 4;     // on Zen 3, two streams are up to 9% faster for so few rows
 
 FORETELL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);

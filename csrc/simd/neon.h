@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kAccumulators = 24;     // of 32 registers; the rest hold weights and inputs
 constexpr int kPrefetchBytes = 8192;  // covers memory's latency at one core's bandwidth
+constexpr int kTwoStreamRows = 0;
 constexpr int kInt8Offset = 0;
 
 FORETELL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {

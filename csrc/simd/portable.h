@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kAccumulators = 8;
 constexpr int kPrefetchBytes = 8192;  // covers memory's latency at one core's bandwidth
+constexpr int kTwoStreamRows = 0;
 constexpr int kInt8Offset = 0;
 
 FORETELL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }

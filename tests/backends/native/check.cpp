@@ -80,16 +80,28 @@ Decoder decoder(const std::string& set, int threads, Format format) {
   Norm centered(Floats(kHidden, 1), random_floats(kHidden, 2, 0.1f), 1e-5f);
   auto rope = std::make_shared<Rope>(Rope{random_floats(kDim / 2 - 2, 1), 1});
   auto layer = [&](Scoring scoring, std::optional<int> shared, Activation activation, int gated) {
-    auto mixer = std::make_shared<Attention>(AttentionSettings{kHeads, kHeads / 2, kDim, scoring, rope, head_norm, head_norm, {}, 0.1f, 16, shared, format == Format::f32});
+    auto mixer = std::make_shared<Attention>(AttentionSettings{kHeads,
+                                                               kHeads / 2,
+                                                               kDim,
+                                                               scoring,
+                                                               rope,
+                                                               head_norm,
+                                                               head_norm,
+                                                               {},
+                                                               0.1f,
+                                                               16,
+                                                               shared,
+                                                               format == Format::f32});
     Block mixing{rms, made(mixer->inputs(), kHidden), made(kHidden, mixer->outputs()), {}, 1};
     Block feeding{centered, made(kInner << gated, kHidden), made(kHidden, kInner), rms, 0.2f};
     return Layer{mixing, mixer, {{feeding, activation, {}}}, 0.9f};
   };
-  return {processor,
-          {},
-          {layer({0.2f, 0, 0}, {}, Activation::silu, 1), layer({0.2f, 2, 9}, {}, Activation::gelu, 0),
-           layer({0.2f, 0, 9}, 1, Activation::gelu_tanh, 1)},
-          {rms, made(kVocabulary, kHidden), 0.5f, 3}};
+  return {
+      processor,
+      {},
+      {layer({0.2f, 0, 0}, {}, Activation::silu, 1), layer({0.2f, 2, 9}, {}, Activation::gelu, 0),
+       layer({0.2f, 0, 9}, 1, Activation::gelu_tanh, 1)},
+      {rms, made(kVocabulary, kHidden), 0.5f, 3}};
 }
 
 Floats run(Decoder& model, Cache& cache, const std::vector<int>& parents, const float* rows) {
