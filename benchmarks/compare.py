@@ -9,6 +9,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import unpaired
 from engines import TARGET
 from heats import HEATS, Track
 from race import Case, table
@@ -21,7 +22,7 @@ TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
 
 
 def main() -> None:
-    heats = {heat.__name__: heat for heat in HEATS}
+    heats = {heat.__name__: heat for heat in (*HEATS, *unpaired.HEATS)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder given to setup_peers.sh")
     parser.add_argument("prompts", type=Path, help="Spec-Bench's question.jsonl")
@@ -45,8 +46,8 @@ def main() -> None:
     tuning = [WARM_UP, *(built_in[task] for task in ("explain", "code", "summarize"))]
     track = Track(
         arguments.peers.resolve(),
-        [Case(row.task, chat(row.content)) for row in rows],
-        [Case("built in", chat(text)) for text in tuning],
+        [Case(row.task, chat(row.content), row.content) for row in rows],
+        [Case("built in", chat(text), text) for text in tuning],
         arguments.max_tokens,
         chat,
     )

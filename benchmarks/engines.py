@@ -14,6 +14,7 @@ from urllib.request import Request, urlopen
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+UNPAIRED = "HuggingFaceTB/SmolLM3-3B"  # it has no small sibling
 THREADS = 2
 
 
@@ -95,9 +96,15 @@ class Server(Engine):
 
 class LlamaServer(Server):
     def __init__(
-        self, peers: Path, kind: str, flags: str = "", slots: int = 1, context: int = 2048
+        self,
+        peers: Path,
+        kind: str,
+        flags: str = "",
+        slots: int = 1,
+        context: int = 2048,
+        model: str = "target",
     ) -> None:
-        command = [peers / "llama.cpp/build/bin/llama-server", "-m", peers / f"target-{kind}.gguf"]
+        command = [peers / "llama.cpp/build/bin/llama-server", "-m", peers / f"{model}-{kind}.gguf"]
         command += ["-t", THREADS, "-c", context * slots, "-np", slots, "--cache-ram", 0]
         if "draft-simple" in flags:
             command += ["-md", peers / "draft-Q8_0.gguf"]

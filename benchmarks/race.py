@@ -15,6 +15,7 @@ from foretell.backends.native.model import new_processor
 class Case(NamedTuple):
     task: str
     prompt: list[int]
+    text: str = ""  # the user's message, which the prompt was rendered from
 
 
 @dataclass
@@ -28,7 +29,10 @@ class Contender:
 
     def run(self, case: Case, count: int) -> Answer:
         time.sleep(0.05)  # the last engine's threads stop spinning
-        return self.engine.run(case.prompt, count, self.options)
+        # A draft with another tokenizer needs the conversation, to put it in its own template.
+        chats = "chat_template_kwargs" in self.options
+        prompt = [{"role": "user", "content": case.text}] if chats else case.prompt
+        return self.engine.run(prompt, count, self.options)
 
 
 def decode_speed(answers: Iterable[Answer]) -> float:
@@ -41,7 +45,7 @@ def race(
 ) -> dict[str, Any]:
     processor, bandwidths = new_processor(THREADS), []
     for contender in contenders:
-        contender.run(warm_up, 24)
+        contender.run(warm_up, min(24, count // 2))
     for number, case in enumerate(cases, 1):
         print(f"prompt {number} of {len(cases)}", file=sys.stderr, flush=True)
         first = number % len(contenders)  # so that none always follows the bandwidth probe
@@ -66,6 +70,7 @@ def _figures(contender: Contender, cases: Sequence[Case]) -> dict[str, Any]:
         "decode_by_task": {task: decode_speed(own) for task, own in by_task.items()},
         "prompt": sum(len(case.prompt) for case in cases) / sum(a.first_seconds for a in answers),
         "request_seconds": statistics.mean(answer.seconds for answer in answers),
+        "seconds": [answer.seconds for answer in answers],
         "peak_bytes": contender.engine.peak_bytes(),
         "tokens": [answer.tokens for answer in answers],
     }
@@ -75,20 +80,23 @@ def table(heat: Mapping[str, Any], everyone: Mapping[str, Any]) -> str:
     """`everyone` has the contenders of all heats: a text may be compared across them."""
     lines = [
         "| Contender | Decode tok/s | Over its base | Worst task | Prompt tok/s | Request s "
-        "| Peak GB | Same text |",
-        "|---" * 8 + "|",
+        "| Slowest request | Peak GB | Same text |",
+        "|---" * 9 + "|",
     ]
     for name, own in heat["contenders"].items():
-        over = worst = same = ""
+        over = worst = slowest = same = ""
         if base := heat["contenders"].get(own["base"]):
             over = f"{own['decode'] / base['decode']:.2f}x"
             tasks = own["decode_by_task"].items()
             worst = f"{min(speed / base['decode_by_task'][task] for task, speed in tasks):.2f}x"
+            times = zip(own["seconds"], base["seconds"], strict=True)
+            slowest = f"{max(ours / theirs for ours, theirs in times) - 1:+.1%}"
         if plain := everyone.get(own["plain"]):
             pairs = list(zip(own["tokens"], plain["tokens"], strict=True))
             same = f"{sum(first == second for first, second in pairs)}/{len(pairs)}"
         lines.append(
             f"| {name} | {own['decode']:.1f} | {over} | {worst} | {own['prompt']:.0f} "
-            f"| {own['request_seconds']:.2f} | {own['peak_bytes'] / 1e9:.1f} | {same} |"
+            f"| {own['request_seconds']:.2f} | {slowest} | {own['peak_bytes'] / 1e9:.1f} "
+            f"| {same} |"
         )
     return "\n".join([*lines, f"\nMemory bandwidth: {heat['bandwidth'] / 1e9:.0f} GB/s"])

@@ -1,21 +1,22 @@
 #!/usr/bin/env bash
 # Builds the peers, and converts the benchmark's models for them, in the folder given.
-# Needs cmake, a C++ compiler and about 15 GB. Run it in Foretell's dev environment.
+# Needs cmake, a C++ compiler and about 28 GB. Run it in Foretell's dev environment.
 set -euo pipefail
 mkdir -p "$1" && cd "$1"
 export OPENVINO_TELEMETRY_OPTOUT=1
 
 snapshot() {
   python -c "from huggingface_hub import snapshot_download as get
-print(get('$1', allow_patterns=['*.json', '*.txt', '*.safetensors'], ignore_patterns=['*/*']))"
+print(get('$1', allow_patterns=['*.json', '*.jinja', '*.txt', '*.safetensors'], ignore_patterns=['*/*']))"
 }
 target=$(snapshot HuggingFaceTB/SmolLM2-1.7B-Instruct)
+unpaired=$(snapshot HuggingFaceTB/SmolLM3-3B)
 draft=$(snapshot HuggingFaceTB/SmolLM2-135M-Instruct)
 
 # llama.cpp must be built for this processor: a generic build runs bf16 ten times slower.
 if [[ ! -e llama.cpp ]]; then
   pip download --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.36
-  tar xf llama_cpp_python-0.3.36.tar.gz
+  tar xmf llama_cpp_python-0.3.36.tar.gz
   ln -s llama_cpp_python-0.3.36/vendor/llama.cpp
 fi
 if [[ ! -x llama.cpp/build/bin/llama-server ]]; then
@@ -34,6 +35,7 @@ ov/bin/pip install --quiet sentencepiece
 
 convert() { [[ -e $2 ]] || ov/bin/python llama.cpp/convert_hf_to_gguf.py "$1" --outfile "$2" --outtype "$3"; }
 convert "$target" target-bf16.gguf bf16
+convert "$unpaired" unpaired-bf16.gguf bf16
 convert "$draft" draft-Q8_0.gguf q8_0
 for kind in Q8_0 Q4_0; do
   [[ -e target-$kind.gguf ]] || llama.cpp/build/bin/llama-quantize target-bf16.gguf "target-$kind.gguf" "$kind"

@@ -65,11 +65,12 @@ def transformers(threads: int, model: str, draft: str) -> Run:
     import copy
 
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.set_num_threads(threads)
     target, assistant = map(AutoModelForCausalLM.from_pretrained, (model, draft))
     defaults = assistant.generation_config
+    own, other = map(AutoTokenizer.from_pretrained, (model, draft))
 
     class Clock(list[float]):
         """A streamer. The first call carries the prompt."""
@@ -85,6 +86,8 @@ def transformers(threads: int, model: str, draft: str) -> Run:
             assistant.generation_config = copy.deepcopy(defaults)
             assistant.generation_config.update(**options.pop("assistant"))
             options["assistant_model"] = assistant
+            if len(own) != len(other):
+                options |= {"tokenizer": own, "assistant_tokenizer": other}
         torch.manual_seed(0)
         ids, clock, start = torch.tensor([prompt]), Clock(), time.perf_counter()
         out = target.generate(

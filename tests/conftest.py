@@ -30,7 +30,7 @@ def draft(reference, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def simulated_clock(request, monkeypatch):
-    """Tests of the loop run on the fake models' time, so the budget decides alike on every run."""
+    """Tests of the loop run on the fake models' time, so the policy decides alike on every run."""
     if request.path.parent.name in ("engine", "drafters"):
         monkeypatch.setattr(time, "perf_counter", lambda: fakes.CLOCK.now)
 

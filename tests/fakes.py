@@ -9,10 +9,10 @@ import numpy as np
 from foretell.backends.native.logits import NativeLogits
 from foretell.backends.native.model import new_processor
 from foretell.core.prefixes import PrefixCache
-from foretell.drafters.drafter import Drafter, Prices
-from foretell.drafters.model import ModelDrafter
+from foretell.drafters.calibration import Source
+from foretell.drafters.drafter import Drafter
+from foretell.drafters.model import LoadedDraft, ModelDrafter
 from foretell.drafters.proposal import Vote
-from foretell.drafters.team import Team
 from foretell.engine.generation import Generation
 from foretell.engine.request import Request
 from foretell.engine.round import Loop
@@ -20,7 +20,6 @@ from foretell.engine.round import Loop
 PROCESSOR = new_processor(1)
 SIZE = 26
 CLOCK = SimpleNamespace(now=0.0)  # only fake models advance it
-PRICES = Prices(rate=30, floor=0.02, pass_seconds=0.1, row_seconds=0.003)
 
 
 def scrambled(history, salt=0, size=SIZE):
@@ -110,35 +109,40 @@ class Letters:
 class Scripted(Drafter):
     """Each round takes the next pattern: "rrw" is two right tokens and then a wrong one."""
 
+    fixed = True
+
     def __init__(self, truth, *patterns):
+        self.sources = (Source("script"),)
         self._truth = truth  # the prompt and the right output
         self._patterns = itertools.cycle(patterns)
+        self._served = set()
 
-    def extend(self, proposals, prices):
-        for proposal in proposals:
-            node, future = proposal.root, [*self._truth[proposal.length :], *[0] * 99]
-            for letter, right in zip(next(self._patterns), future, strict=False):
-                token = right if letter == "r" else (right + 1) % SIZE
-                proposal.vote(node, "script", [Vote(token, 1.0, None)], keep=True)
-                if not (node := node.children.get(token)):
-                    break
-                node.required = True
-        return False
+    def extend(self, proposal, floor):
+        if proposal in self._served:
+            return
+        self._served.add(proposal)
+        node, future = proposal.root, [*self._truth[proposal.length :], *[0] * 99]
+        for letter, right in zip(next(self._patterns), future, strict=False):
+            token = right if letter == "r" else (right + 1) % SIZE
+            proposal.vote(node, self.sources[0], [Vote(token, 1.0, None)], keep=True)
+            if not (node := node.children.get(token)):
+                break
+            proposal.required.setdefault(self.sources[0], []).append(node)
 
 
 def drafting(model, size=0.02, **settings):
     """`size` is its cost over a default target's."""
     model.seconds = 0.1 * size
-    return ModelDrafter(model, PrefixCache(model, 0), size, **settings)
+    return ModelDrafter(LoadedDraft(model, size, 0), **settings)
 
 
 def new_loop(target):
-    return Loop(target, PrefixCache(target, 0))
+    return Loop(target, PrefixCache(target.new_cache, 0))
 
 
-def new_generation(team, prompt=(1, 2, 3), max_tokens=30, vocab_size=SIZE, **settings):
+def new_generation(drafters, prompt=(1, 2, 3), max_tokens=30, vocab_size=SIZE, **settings):
     request = Request(prompt=tuple(prompt), max_tokens=max_tokens, **settings)
-    return Generation(request, team, Letters(), vocab_size)
+    return Generation(request, drafters, Letters(), vocab_size)
 
 
 def finish(loop, generation):
@@ -149,7 +153,7 @@ def finish(loop, generation):
 
 
 def generate(target, *drafters, **settings):
-    generation = new_generation(Team(drafters), vocab_size=target.vocab_size, **settings)
+    generation = new_generation(drafters, vocab_size=target.vocab_size, **settings)
     return finish(new_loop(target), generation)
 
 

@@ -90,6 +90,14 @@ def save(built, folder, dtype=torch.float32, words=None, **options):
     return str(folder)
 
 
+def save_mirrored(built, folder):
+    """The same model with its bytes in reverse order, so that ids passed across would all miss."""
+    mirrored = copy.deepcopy(built)
+    for table in (mirrored.lm_head.weight, mirrored.model.embed_tokens.weight):
+        table.data[:256] = table.data[:256].flip(0)
+    return save(mirrored, folder, words=tokenizer(reverse=True))
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

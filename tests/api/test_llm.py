@@ -1,7 +1,9 @@
+import gc
 import math
 import shutil
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,8 +11,7 @@ import pytest
 
 import foretell
 from foretell import DraftModel, ForetellError, Lookup
-from foretell.api import teams
-from foretell.api.siblings import sibling_of
+from foretell.api.models import Source
 from foretell.backends.native.model import NativeModel
 
 import tiny
@@ -180,21 +181,37 @@ def test_an_unknown_option_is_not_dropped(llm):
         llm.generate("a", max_new_tokens=5)
 
 
-def test_a_draft_with_another_tokenizer_of_equal_size(llm, target, reference, tmp_path):
-    other = tiny.save(reference, tmp_path, words=tiny.tokenizer(reverse=True))
-    with pytest.raises(ForetellError, match=f"{other}.*{target}.*lookup"):
-        llm.generate("a", draft=other)
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("sampling", [{}, SEEDED])
+def test_a_draft_with_another_tokenizer_of_equal_size(llm, reference, tmp_path, backend, sampling):
+    other = tiny.save_mirrored(reference, tmp_path)
+    draft = DraftModel(other, gamma=3, weights="f32", backend=backend, device="cpu")
+    options = {"max_tokens": 40, "logit_bias": dict.fromkeys(range(256, 272), -100), **sampling}
+    for prompt in [*PROMPTS[:-1], [tiny.START, 5, 6, 7]]:
+        result = llm.generate(prompt, draft=draft, trace=True, **options)
+        assert result.tokens == llm.generate(prompt, **options).tokens
+        assert result.stats.acceptance_rate > (0.1 if sampling else 0.7)
 
 
-def test_auto_takes_the_sibling_if_it_can_be_had(target, draft, tmp_path, monkeypatch, caplog):
-    assert sibling_of("Qwen/Qwen2.5-Coder-3B-Instruct") == "Qwen/Qwen2.5-Coder-0.5B-Instruct"
-    assert sibling_of("models/SmolLM2-1.7B-Instruct/") == tiny.SMOL
+def test_auto_takes_the_first_draft_that_can_be_had(target, draft, tmp_path, monkeypatch, caplog):
+    def choice(*names):
+        monkeypatch.setattr(Source, "draft_candidates", lambda _: [(name, 1e6) for name in names])
+        return foretell.load(target).draft
+
     assert foretell.load(target).draft == "lookup"
-    monkeypatch.setattr(teams, "sibling_of", lambda name: draft)
-    assert foretell.load(target).draft == f"{draft}+lookup"
-    monkeypatch.setattr(teams, "sibling_of", lambda name: str(tmp_path))
-    assert foretell.load(target).draft == "lookup"
-    assert "Drafting without" in caplog.text
+    assert choice(str(tmp_path), draft) == f"{draft}+lookup"
+    assert f"Drafting without {tmp_path}" in caplog.text
+    assert choice(str(tmp_path)) == "lookup"
+
+
+def test_the_drafters_made_for_one_call_are_freed(llm, draft):
+    def run(gamma):
+        llm.generate("a", max_tokens=3, draft=DraftModel(draft, gamma=gamma))
+        return weakref.ref(llm._runtime.teams.team((DraftModel(draft, gamma=gamma),))[-1])
+
+    drafters = [run(gamma) for gamma in range(1, 60)]
+    gc.collect()
+    assert sum(drafter() is not None for drafter in drafters) <= 16
 
 
 def test_calls_from_several_threads(llm, draft):

@@ -61,6 +61,20 @@ def test_acceptance_rises_and_the_text_stays(distill, llm, reference, tmp_path, 
     assert sum(r.stats.accepted for r in after) > 1.3 * sum(r.stats.accepted for r in before)
 
 
+def test_a_draft_with_another_tokenizer_learns_the_answers_as_text(
+    distill, llm, reference, tmp_path
+):
+    other = tiny.save_mirrored(tiny.blurred(reference, 0.4), tmp_path / "base")
+    assert distill("--draft", other, "--max-tokens", 12).status == 0
+    unseen = [[{"role": "user", "content": f"question {n}"}] for n in range(300, 600, 15)]
+    plain, before, after = (
+        llm.generate_many(unseen, max_tokens=12, draft=draft)
+        for draft in (None, DraftModel(other, gamma=2), DraftModel(tmp_path / "out", gamma=2))
+    )
+    assert [each.tokens for each in after] == [each.tokens for each in plain]
+    assert sum(r.stats.accepted for r in after) > 1.3 * sum(r.stats.accepted for r in before)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_can_be_trained_and_then_drafts_natively(distill, tmp_path, family):
     built = tiny.model(family, **FAMILIES[family])
@@ -71,7 +85,7 @@ def test_every_family_can_be_trained_and_then_drafts_natively(distill, tmp_path,
     expected = tiny.reference_logits(
         peft.PeftModel.from_pretrained(built, tmp_path / "out"), tokens
     )
-    draft = load_models(base).load_draft(DraftModel(tmp_path / "out", weights="f32"))
+    draft, _ = load_models(base).load_draft(DraftModel(tmp_path / "out", weights="f32"))
     assert draft.backend == "native"
     assert (
         abs(tiny.chain_logits(draft, tokens) - expected).max()
@@ -88,7 +102,7 @@ def test_both_back_ends_and_peft_read_the_adapter_alike(distill, target, tmp_pat
     del base.model.layers[1]
     base.config.num_hidden_layers, base.config.use_cache = 2, False
     tokens = tiny.random_tokens(20)
-    draft = load_models(target, backend=backend).load_draft(DraftModel(tmp_path / "out"))
+    draft, _ = load_models(target, backend=backend).load_draft(DraftModel(tmp_path / "out"))
     expected = tiny.reference_logits(adapted, tokens)
     assert tiny.chain_logits(draft, tokens) == pytest.approx(expected, abs=1e-4)
     with adapted.disable_adapter():

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from foretell.api.drafts import DraftModel, Lookup
-from foretell.cli.flags import DraftFlags
+from foretell.cli.flags import DraftFlags, ModelFlags
 
 import tiny
 
@@ -86,8 +86,13 @@ def test_bad_input_gets_one_line(command, target, flags, message):
 def test_draft_flags_become_drafters():
     flags = DraftFlags(gamma=4, draft_skip_layers="1, 2", lookup_ngram=2)
     small = DraftModel("small", gamma=4, skip_layers=[1, 2])
-    assert flags.parse(["small+lookup", "none"], "big") == [[small, Lookup(2)], ["none"]]
-    automatic = DraftFlags(gamma=4).parse(["auto"], "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    assert flags.parse(["small+lookup", "none"], ModelFlags(tiny.SMOL)) == [
+        [small, Lookup(2)],
+        ["none"],
+    ]
+    automatic = DraftFlags(gamma=4).parse(
+        ["auto"], ModelFlags("HuggingFaceTB/SmolLM2-360M-Instruct")
+    )
     assert automatic == [[DraftModel(tiny.SMOL, gamma=4)]]
 
 
@@ -141,15 +146,17 @@ def test_no_network_and_no_cached_copy(tmp_path):
 
 
 def test_models_lists_the_cache_with_how_each_would_run(tmp_path):
-    for name, family in (("Qwen2-7B", "qwen2"), ("neox", "gpt_neox")):
+    for name, family in (("large", "qwen2"), ("neox", "gpt_neox")):
         repository, commit = tmp_path / f"models--someone--{name}", "0" * 40
         tiny.save(tiny.model(family), repository / "snapshots" / commit)
+        if name == "large":
+            tiny.edit_json(repository / "snapshots" / commit / "config.json", vocab_size=2**24)
         (repository / "refs").mkdir()
         (repository / "refs" / "main").write_text(commit)
     ran = without_torch("models", "--json", HF_HUB_CACHE=str(tmp_path))
     listed = json.loads(ran.stdout)
     assert {"gemma3", "smollm3"} < set(listed["families"])
     assert [(each["name"], each["backend"], each["draft"]) for each in listed["models"]] == [
-        ("someone/Qwen2-7B", "native", "Qwen/Qwen2-0.5B+lookup"),
+        ("someone/large", "native", f"{tiny.SMOL}+lookup"),
         ("someone/neox", "torch (not installed)", "lookup"),
     ]

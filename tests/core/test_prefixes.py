@@ -4,7 +4,7 @@ from fakes import FakeCache, FakeModel
 
 
 def holding(limit, *texts):
-    prefixes = PrefixCache(FakeModel(), limit)
+    prefixes = PrefixCache(FakeModel().new_cache, limit)
     for tokens in texts:
         prefixes.release(tokens, FakeCache(tokens))
     return prefixes

@@ -1,16 +1,15 @@
 import numpy as np
 import pytest
 
-from foretell.drafters.calibration import Calibration
+from foretell.drafters.calibration import Source
 from foretell.drafters.copying import CopyDrafter
 from foretell.drafters.lookup import LookupDrafter
+from foretell.drafters.model import ModelDrafter
 from foretell.drafters.prediction import PredictionDrafter
-from foretell.drafters.proposal import Vote
+from foretell.drafters.proposal import Proposal, Vote
 from foretell.drafters.suffixes import SuffixIndex
-from foretell.drafters.team import Team
 
 from fakes import (
-    PRICES,
     SIZE,
     FakeModel,
     drafting,
@@ -23,10 +22,10 @@ from fakes import (
 
 
 def propose(drafter, tokens, **settings):
-    team = Team([drafter])
-    proposal = team.new_proposal(new_generation(team, tokens, **settings).context)
-    while team.extend([proposal], PRICES):
-        pass
+    proposal = Proposal(new_generation([drafter], tokens, **settings).context)
+    drafter.extend(proposal, 0.02)
+    while isinstance(drafter, ModelDrafter) and (nodes := drafter.frontier(proposal, 0.02)):
+        drafter.step({proposal: nodes})
     return proposal
 
 
@@ -67,11 +66,11 @@ def test_an_index_built_in_steps_equals_one_built_at_once():
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_earlier_outputs_are_drafted_from_only_when_shared(shared):
-    loop, team = new_loop(FakeModel(reciting(range(SIZE)))), Team([LookupDrafter(shared=shared)])
+    loop, team = new_loop(FakeModel(reciting(range(SIZE)))), [LookupDrafter(shared=shared)]
     first, second = (finish(loop, new_generation(team, [0], 20)).stats for _ in range(2))
     assert first.accepted == 0
     assert (second.accepted > 0) == shared
-    team.forget()
+    team[0].forget()
     assert finish(loop, new_generation(team, [0], 20)).stats.accepted == 0
 
 
@@ -113,16 +112,16 @@ def test_a_confidence_gate_ends_the_chain_but_drafts_at_least_one():
 
 def test_drafters_that_agree_share_a_node_and_raise_its_chance():
     proposal = propose(CopyDrafter(9, 1), [1, 2])
-    proposal.vote(proposal.root, "a", [Vote(5, 1.0, None), Vote(6, 1.0, None)])
+    proposal.vote(proposal.root, Source("a"), [Vote(5, 1.0, None), Vote(6, 1.0, None)])
     alone = proposal.root.children[5].chance
-    proposal.vote(proposal.root, "b", [Vote(5, 1.0, None)])
+    proposal.vote(proposal.root, Source("b"), [Vote(5, 1.0, None)])
     assert paths(proposal) == [(5,), (6,)]
     assert proposal.root.children[5].chance > alone > proposal.root.children[6].chance
 
 
 def test_calibration_finds_the_real_rate():
-    calibration, random = Calibration(), np.random.default_rng(0)
+    source, random = Source("boastful"), np.random.default_rng(0)
     for _ in range(500):
-        odds = calibration.odds("boastful", 0, 20)
-        calibration.learn("boastful", 0, odds / (1 + odds), 1, random.random() < 0.3)
+        odds = source.odds(0, 20)
+        source.learn(0, odds / (1 + odds), 1, random.random() < 0.3)
     assert odds / (1 + odds) == pytest.approx(0.3, abs=0.08)

@@ -1,7 +1,6 @@
 import pytest
 
 from foretell.core.errors import ForetellError
-from foretell.drafters.team import Team
 from foretell.engine.scheduler import Job, Scheduler
 
 from fakes import FakeModel, generate, new_generation, new_loop, scrambled
@@ -16,7 +15,7 @@ def result_of(scheduler, job):
 def test_jobs_share_passes_up_to_the_batch_size():
     target = FakeModel()
     scheduler = Scheduler(new_loop(target), max_batch=3)
-    jobs = [Job(new_generation(Team([]), [token], 10)) for token in range(5)]
+    jobs = [Job(new_generation([], [token], 10)) for token in range(5)]
     scheduler.submit(jobs)
     for token, job in enumerate(jobs):
         alone = generate(FakeModel(), prompt=[token], max_tokens=10)
@@ -29,8 +28,8 @@ def test_a_long_prompt_goes_in_chunks_while_another_job_streams():
     target = FakeModel()
     scheduler = Scheduler(new_loop(target), max_batch=2)
     short, long = (
-        Job(new_generation(Team([]), [1], 50)),
-        Job(new_generation(Team([]), [2] * 900, 1)),
+        Job(new_generation([], [1], 50)),
+        Job(new_generation([], [2] * 900, 1)),
     )
     long.notify = lambda: seen.append(short.outbox.qsize())
     seen = []
@@ -49,7 +48,7 @@ def test_one_failing_job_fails_alone(fails_at):
         return scrambled(history)
 
     scheduler = Scheduler(new_loop(FakeModel(fragile)), max_batch=4)
-    jobs = {token: Job(new_generation(Team([]), [token], 12)) for token in (1, 9, 2)}
+    jobs = {token: Job(new_generation([], [token], 12)) for token in (1, 9, 2)}
     scheduler.submit(list(jobs.values()))
     with pytest.raises(ForetellError, match="memory ran out"):
         result_of(scheduler, jobs.pop(9))
@@ -60,7 +59,7 @@ def test_one_failing_job_fails_alone(fails_at):
 
 def test_an_unread_job_pauses_and_holds_up_nobody():
     scheduler = Scheduler(new_loop(FakeModel()), max_batch=1)
-    unread, other = Job(new_generation(Team([])), lead=2), Job(new_generation(Team([])))
+    unread, other = Job(new_generation([]), lead=2), Job(new_generation([]))
     scheduler.submit([unread, other])
     expected = result_of(scheduler, other).tokens
     assert unread.outbox.qsize() == 2
@@ -69,7 +68,7 @@ def test_an_unread_job_pauses_and_holds_up_nobody():
 
 def test_closing_tells_whoever_waits():
     scheduler = Scheduler(new_loop(FakeModel()), max_batch=1)
-    job = Job(new_generation(Team([])), lead=1)
+    job = Job(new_generation([]), lead=1)
     scheduler.submit([job])
     scheduler.close()
     with pytest.raises(ForetellError, match="stopped"):

@@ -8,7 +8,6 @@ from scipy.stats import chisquare
 from foretell.core.errors import ForetellError
 from foretell.core.sampling import Sampling
 from foretell.drafters.proposal import Sampled
-from foretell.drafters.team import Team
 from foretell.engine import verify
 
 from fakes import FakeModel, Scripted, drafting, finish, generate, new_generation, new_loop
@@ -37,7 +36,7 @@ def fit_of_pairs(drafters, *, rejection):
     """The p-value for pairs of tokens being independent draws from the target."""
     loop, team, pairs, accepted, drafted = (
         new_loop(constant(*TARGET)),
-        Team(drafters),
+        drafters,
         Counter(),
         0,
         0,

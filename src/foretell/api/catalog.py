@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import huggingface_hub
 
-from foretell.api.models import Placement, check_native, has_torch
-from foretell.api.siblings import sibling_of
+from foretell.api.models import Placement, Source, check_native, has_torch
 from foretell.backends.native.families import HEADS, describe
 from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
@@ -52,11 +51,11 @@ def _entry(checkpoint: Checkpoint) -> CachedModel:
         backend = "native"
     except UnsupportedModelError:
         backend = "torch" if has_torch() else "torch (not installed)"
-    sibling = sibling_of(checkpoint.name)
+    drafts = [each.name for each in Source.find(checkpoint.folder).draft_candidates()]
     return CachedModel(
         name=checkpoint.name,
         family=checkpoint.config.model_type,
         bytes=sum(file.stat().st_size for file in checkpoint.folder.path.glob("*.safetensors")),
         backend=backend,
-        draft=f"{sibling}+lookup" if sibling else "lookup",
+        draft="+".join([*drafts[:1], "lookup"]),
     )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from foretell.api.defaults import Defaults
 from foretell.api.drafts import DraftModel, Location, name_of
+from foretell.api.siblings import Candidate, candidates
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.native.model import NativeModel, Processor, new_processor
 from foretell.checkpoints.adapter import Adapter
@@ -41,7 +42,7 @@ class Source:
         model: Any,
         tokenizer: Any = None,
         revision: str | None = None,
-        adapter: Location | None = None,
+        adapter: Location | Adapter | None = None,
     ) -> "Source":
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = Tokenizer.load(Folder.find(tokenizer))
@@ -60,6 +61,12 @@ class Source:
         if tokenizer is None:
             raise ForetellError(f"{name} is already loaded, so it needs tokenizer= as well")
         return Source(name, model, tokenizer, found)
+
+    def has_same_tokens(self, other: "Source") -> bool:
+        return other is self or self.tokenizer.has_same_tokens(other.tokenizer)
+
+    def draft_candidates(self) -> list[Candidate]:
+        return candidates(self.name, self.origin.config, self.tokenizer)
 
     def defaults(self) -> Defaults:
         """Only what the authors of the model and of its adapter set."""
@@ -83,10 +90,24 @@ class Placement:
     context: int | None = None  # that the user wants
 
 
-def find_adapter(location: Location | None) -> Adapter | None:
-    if location is not None and not isinstance(location, str | os.PathLike):
+def find_adapter(location: Location | Adapter | None) -> Adapter | None:
+    if location is None or isinstance(location, Adapter):
+        return location
+    if not isinstance(location, str | os.PathLike):
         raise checks.refusal("adapter", "a hub id or a folder", location)
-    return None if location is None else Adapter(Folder.find(location))
+    return Adapter(Folder.find(location))
+
+
+def automatic_draft(target: str, revision: str | None) -> str | None:
+    """The draft model that "auto" would choose, for a target that is not loaded yet."""
+    for name, _ in Source.find(target, revision=revision).draft_candidates():
+        try:
+            Checkpoint(Folder.find(name))
+        except ForetellError as error:
+            log.warning("Drafting without %s: %s", name, error)
+        else:
+            return name
+    return None
 
 
 def locate(draft: DraftModel, target: str) -> DraftModel:
@@ -150,21 +171,20 @@ class Models:
         """Leave the cores to whichever thread works next."""
         self._release_helpers()
 
-    def load_draft(self, draft: DraftModel) -> "NativeModel | TorchModel":
+    def load_draft(self, draft: DraftModel) -> tuple["NativeModel | TorchModel", Source]:
         draft = locate(draft, self.source.name)
         layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
         adapter = find_adapter(draft.adapter)
         placement = Placement(draft.backend, draft.device, draft.weights)
         if draft.model != "self":
-            source = Source.find(draft.model, draft.tokenizer)
-            self.source.tokenizer.check_same(source.tokenizer)
+            source = Source.find(draft.model, draft.tokenizer, adapter=adapter)
         elif placement == Placement() and not (adapter and adapter.weights):
-            return self.target.sharing_weights(layers, adapter)
+            return self.target.sharing_weights(layers, adapter), self.source
         else:
             source, adapter = self.source, adapter or self.source.adapter
         if draft.backend == draft.device == "auto" and isinstance(source.origin, Checkpoint):
             placement = replace(placement, device=self.target.device)
-        return self._load(source, placement, layers, adapter, is_draft=True)
+        return self._load(source, placement, layers, adapter, is_draft=True), source
 
     def _load(
         self,

@@ -10,6 +10,7 @@ import numpy as np
 from foretell.api.defaults import Defaults
 from foretell.api.drafts import Draft
 from foretell.core import checks
+from foretell.core.context import Conversation
 from foretell.core.errors import ForetellError
 from foretell.core.sampling import Sampling
 from foretell.engine.request import Request
@@ -60,7 +61,11 @@ class Reader:
         """`begun` starts a chat's answer on the model's behalf."""
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        tokens = self._tokens(prompt, options.get("chat_template_kwargs") or {}, begun)
+        variables = options.get("chat_template_kwargs") or {}
+        tokens = self._tokens(prompt, variables, begun)
+        chat = None
+        if _is_chat(prompt):  # a copy, since the caller may go on to add to its list
+            chat = Conversation(tuple(cast(Sequence[Message], prompt)), variables, begun)
         room = self.context - len(tokens)
         seed = checks.optional_integer("seed", options.get("seed"), -(2**63), 2**64 - 1)
         top = checks.integer("top_logprobs", options.get("top_logprobs", 0), 0, MOST_TOP_LOGPROBS)
@@ -68,12 +73,13 @@ class Reader:
         asked = checks.optional_integer("max_tokens", options.get("max_tokens"), 1)
         return Request(
             prompt=tokens,
+            chat=chat,
             max_tokens=min(asked or room, room),
             sampling=self._sampling(options),
             seed=secrets.randbits(64) if seed is None else seed,
             ends=frozenset() if options.get("ignore_eos") else self.defaults.ends,
             stop=checks.texts("stop", options.get("stop")) + self.defaults.stop,
-            continues_prompt=not _is_chat(prompt),
+            continues_prompt=chat is None,
             rejection=verify == "rejection",
             prediction=self._prediction(options.get("prediction")),
             logprobs=bool(options.get("logprobs") or top),

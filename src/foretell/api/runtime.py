@@ -54,7 +54,9 @@ class Runtime:
         if draft == "auto":
             log.info("Drafting with %s", describe(self.draft))
         self.scheduler = Scheduler(
-            Loop(target, PrefixCache(target, cache_bytes)), sharing.max_batch, models.hand_over
+            Loop(target, PrefixCache(target.new_cache, cache_bytes)),
+            sharing.max_batch,
+            models.hand_over,
         )
 
     def job(self, prompt: Prompt, options: Options) -> Job:
@@ -90,7 +92,9 @@ class Runtime:
         """A runtime like this one in which a draft model writes the text itself."""
         other = copy.copy(self)
         other.reader = replace(self.reader, vocab_size=model.vocab_size)
-        other.scheduler = Scheduler(Loop(model, PrefixCache(model, 0)), 1, self.models.hand_over)
+        other.scheduler = Scheduler(
+            Loop(model, PrefixCache(model.new_cache, 0)), 1, self.models.hand_over
+        )
         return other
 
     def forget(self, *, text: bool) -> None:

@@ -1,21 +1,78 @@
-"""The small model that drafts for each well-known family."""
+"""The draft models that `draft="auto"` tries for a target, best first."""
 
-import re
+from typing import Any, NamedTuple
 
-# Matched against the end of a hub id or of a folder's path. The tokenizers are compared on loading.
-_SIBLINGS = {
-    r"SmolLM2-(?:360M|1\.7B)(-Instruct)?": r"HuggingFaceTB/SmolLM2-135M\1",
-    r"Qwen2\.5(-Coder)?-(?:1\.5|3|7|14|32|72)B(-Instruct)?": r"Qwen/Qwen2.5\1-0.5B\2",
-    r"Qwen2-(?:1\.5|7|72)B(-Instruct)?": r"Qwen/Qwen2-0.5B\1",
-    r"Qwen3-(?:4|8|14|32)B(-Base)?(?:-Instruct-2507|-Thinking-2507)?": r"Qwen/Qwen3-0.6B\1",
-    r"(?:Meta-)?Llama-3(?:\.\d)?-(?:3|8|70)B(-Instruct)?": r"meta-llama/Llama-3.2-1B\1",
-    r"gpt2-(?:medium|large|xl)": "distilbert/distilgpt2",
-}
+from foretell.text.tokenizer import Tokenizer
 
 
-def sibling_of(name: str) -> str | None:
-    last = name.rstrip("/").rpartition("/")[2]
-    for pattern, sibling in _SIBLINGS.items():
-        if match := re.fullmatch(pattern, last):
-            return match.expand(sibling)
+class Candidate(NamedTuple):
+    name: str
+    parameters: float
+
+
+class _Sibling(NamedTuple):
+    """A family is known by its architecture and tokenizer, which fine-tunes and copies keep."""
+
+    model_types: tuple[str, ...]
+    vocabulary: int  # tokens, without the added ones
+    parameters: float
+    base: str
+    instruct: str
+    marker: str | None = None  # an added token that tells this generation from the one before
+
+
+_SIBLINGS = (
+    _Sibling(("llama",), 49_152, 135e6, "HuggingFaceTB/SmolLM2-135M", "{}-Instruct"),
+    _Sibling(("llama",), 128_000, 1.24e9, "meta-llama/Llama-3.2-1B", "{}-Instruct"),
+    _Sibling(("qwen2",), 151_643, 494e6, "Qwen/Qwen2.5-0.5B", "{}-Instruct", "<tool_call>"),
+    _Sibling(("qwen2",), 151_643, 494e6, "Qwen/Qwen2-0.5B", "{}-Instruct"),
+    _Sibling(("qwen3", "qwen3_moe"), 151_643, 596e6, "Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-0.6B"),
+    _Sibling(("gemma3_text",), 262_144, 268e6, "google/gemma-3-270m", "{}-it"),
+    _Sibling(("gpt2",), 50_257, 82e6, "distilbert/distilgpt2", "{}"),
+)
+GENERAL = Candidate("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6)  # for any tokenizer
+
+# The largest share of the target's parameters at which a draft in int8 can still pay. The general
+# one is right less often.
+_LARGEST_SIBLING, _LARGEST_GENERAL = 0.42, 0.14
+
+
+def candidates(name: str, config: Any, tokenizer: Tokenizer) -> list[Candidate]:
+    config = config.get_text_config()
+    size, found = _parameters(config), []
+    sibling = _sibling(name, config, tokenizer)
+    if sibling and sibling.parameters <= _LARGEST_SIBLING * size:
+        found.append(sibling)
+    if GENERAL not in found and GENERAL.parameters <= _LARGEST_GENERAL * size:
+        found.append(GENERAL)
+    return found
+
+
+def _sibling(name: str, config: Any, tokenizer: Tokenizer) -> Candidate | None:
+    inner = tokenizer.inner
+    for each in _SIBLINGS:
+        if config.model_type not in each.model_types or inner.vocab_size != each.vocabulary:
+            continue
+        if each.marker and each.marker not in inner.get_added_vocab():
+            continue
+        # Qwen's base models have a chat template too, but end their text with another token.
+        chats = tokenizer.has_chat_template and inner.eos_token != "<|endoftext|>"
+        chosen = each.instruct.format(each.base) if chats else each.base
+        if "coder" in name.lower():  # nothing but the name tells these from the others
+            chosen = chosen.replace("Qwen2.5-", "Qwen2.5-Coder-")
+        return Candidate(chosen, each.parameters)
     return None
+
+
+def _parameters(config: Any) -> float:
+    """Roughly, for any architecture. It is 0 if the config does not have the usual fields."""
+    fields = config.to_dict()
+    hidden, layers, heads = (
+        getattr(config, field, None) or 0
+        for field in ("hidden_size", "num_hidden_layers", "num_attention_heads")
+    )
+    inner = fields.get("intermediate_size")
+    feed_forward = 3 * inner if isinstance(inner, int) else 8 * hidden
+    shared = (fields.get("num_key_value_heads") or heads) / heads if heads else 1
+    attention = 2 * (1 + shared) * (heads * (fields.get("head_dim") or 0) or hidden)
+    return float(hidden * (layers * (feed_forward + attention) + (fields.get("vocab_size") or 0)))

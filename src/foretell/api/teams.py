@@ -4,36 +4,40 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 
 from foretell.api.drafts import Draft, DraftModel, Lookup
-from foretell.api.models import Models, log
-from foretell.api.siblings import sibling_of
+from foretell.api.models import Models, Source, log
+from foretell.backends.native.logits import NativeLogits
+from foretell.checkpoints import hub
 from foretell.core import checks
 from foretell.core.errors import ForetellError
-from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model
 from foretell.drafters.copying import CopyDrafter
 from foretell.drafters.drafter import Drafter
 from foretell.drafters.forced import ForcedDrafter
 from foretell.drafters.lookup import LookupDrafter
-from foretell.drafters.model import ModelDrafter
+from foretell.drafters.model import LoadedDraft, ModelDrafter
 from foretell.drafters.prediction import PredictionDrafter
-from foretell.drafters.team import Team
+from foretell.drafters.translation import Translated, Translation
+from foretell.text.vocabulary import Vocabulary
 
 Parts = tuple[Lookup | DraftModel, ...]
+Team = tuple[Drafter, ...]
+
+_MOST_TEAMS = 16  # kept with what they have learned, beside the first; more than a benchmark races
 
 
 class Teams:
-    """Each draft model is loaded once, and each team keeps what it has learned, until closing."""
+    """Each draft model is loaded once, and stays until closing."""
 
     def __init__(self, models: Models, cache_bytes: int | None, *, shared: bool) -> None:
         self._models = models
         self._cache_bytes = cache_bytes
         self._shared = shared
         self._auto: Parts | None = None
-        self._loaded: dict[DraftModel, Model] = {}
-        self._teams: dict[Parts, Team] = {}
-        self._prefixes: list[PrefixCache] = []
+        self._loaded: dict[DraftModel, LoadedDraft] = {}
+        self._teams: dict[Parts, Team] = {}  # the first, and then the most recently used last
         self._lock = threading.RLock()
 
     def resolve(self, draft: Draft) -> Parts:
@@ -55,45 +59,65 @@ class Teams:
     def team(self, parts: Parts) -> Team:
         with self._lock:
             if parts not in self._teams:
-                cheapest_first = sorted(parts, key=lambda part: isinstance(part, DraftModel))
-                self._teams[parts] = Team(
-                    [ForcedDrafter(), PredictionDrafter(), *map(self._drafter, cheapest_first)]
-                )
+                drafters = map(self._drafter, parts)
+                self._teams[parts] = (ForcedDrafter(), PredictionDrafter(), *drafters)
+            elif parts != next(iter(self._teams)):
+                self._teams[parts] = self._teams.pop(parts)
+            for unused in list(self._teams)[1:-_MOST_TEAMS]:
+                del self._teams[unused]
             return self._teams[parts]
 
-    def model(self, draft: DraftModel) -> Model:
+    def loaded(self, draft: DraftModel) -> LoadedDraft:
         weights = replace(draft, gamma=None, confidence=None)
         with self._lock:
             if weights not in self._loaded:
-                self._loaded[weights] = self._models.load_draft(weights)
+                self._loaded[weights] = self._with_view(*self._models.load_draft(weights))
             return self._loaded[weights]
 
     def forget(self, *, text: bool) -> None:
-        for prefixes in self._prefixes:
-            prefixes.clear()
+        for draft in self._loaded.values():
+            draft.prefixes.clear()
         for team in self._teams.values() if text else ():
-            team.forget()
+            for drafter in team:
+                drafter.forget()
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._models.source.tokenizer)
+
+    def _with_view(self, model: Model, source: Source) -> LoadedDraft:
+        size = model.weight_bytes / self._models.target.weight_bytes
+        draft = LoadedDraft(model, size, self._cache_bytes)
+        if not self._models.source.has_same_tokens(source):
+            translation = Translation(
+                self._vocabulary,
+                Vocabulary(source.tokenizer),
+                model.vocab_size,
+                source.defaults().ends,
+                partial(NativeLogits, self._models.processor),
+            )
+            draft.view = partial(Translated, translation)
+        return draft
 
     def _drafter(self, part: Lookup | DraftModel) -> Drafter:
         if part == Lookup():
             return LookupDrafter(shared=self._shared)
         if isinstance(part, Lookup):
             return CopyDrafter(part.ngram, part.length)
-        model = self.model(part)
-        size = model.weight_bytes / self._models.target.weight_bytes
-        self._prefixes.append(PrefixCache(model, self._cache_bytes))
-        return ModelDrafter(model, self._prefixes[-1], size, part.gamma, part.confidence)
+        return ModelDrafter(self.loaded(part), part.gamma, part.confidence)
 
     def _automatic(self) -> Parts:
         with self._lock:
             if self._auto is None:
-                self._auto = (*self._sibling(), Lookup())
+                self._auto = (*self._first_that_loads(), Lookup())
             return self._auto
 
-    def _sibling(self) -> list[DraftModel]:
-        if name := sibling_of(self._models.source.name):
+    def _first_that_loads(self) -> list[DraftModel]:
+        for name, parameters in self._models.source.draft_candidates():
+            if not os.path.isdir(name) and not hub.is_cached(name):
+                log.info("Downloading %s (about %.1f GB) as the draft", name, 2 * parameters / 1e9)
             try:
-                self.model(DraftModel(name))
+                self.loaded(DraftModel(name))
             except ForetellError as error:
                 log.warning("Drafting without %s: %s", name, error)
             else:

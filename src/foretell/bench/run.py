@@ -96,15 +96,15 @@ def _contenders(runtime: Runtime, drafts: Mapping[str, Draft], stack: ExitStack)
         parts = runtime.teams.resolve(draft)
         teams.setdefault(parts, describe(parts) if name == "auto" else name)
     contenders = [Contender(name, runtime, parts) for parts, name in teams.items()]
-    models = {
-        runtime.teams.model(part): part.name
+    drafted = {
+        runtime.teams.loaded(part): part.name
         for parts in teams
         for part in parts
         if isinstance(part, DraftModel)
     }
-    for model, name in models.items():
-        if model.context >= runtime.reader.context:
-            alone = runtime.running(model)
+    for loaded, name in drafted.items():
+        if loaded.shares_tokens and loaded.model.context >= runtime.reader.context:
+            alone = runtime.running(loaded.model)
             stack.callback(alone.scheduler.close)
             contenders.append(Contender(f"{name} alone", alone, None, is_target=False))
     return contenders

@@ -59,6 +59,11 @@ def cached_snapshot(name: str, revision: str | None = None) -> Path | None:
     return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
 
+def is_cached(name: str) -> bool:
+    path = cached_snapshot(name)
+    return path is not None and is_loadable(path)
+
+
 def is_loadable(path: Path) -> bool:
     """Whether a snapshot holds weights and, unless it is an adapter, a tokenizer."""
     others = ("adapter_config.json", *VOCABULARIES)

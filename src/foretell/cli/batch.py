@@ -46,7 +46,7 @@ def batch(
     job = fingerprint(deciding(rows, target, framing, sampling))
 
     cluster, target = spreading.place(target)
-    parts = drafting.parse([draft], target.model)[0]
+    parts = drafting.parse([draft], target)[0]
 
     def start() -> Answerer:
         runtime = target.load(parts, Sharing(max_batch, _PREFIX_BYTES))

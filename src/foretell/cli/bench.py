@@ -43,7 +43,7 @@ def bench(
     if plot:
         reports.check_plot(plot)
     names = draft or ["auto"]
-    drafts = dict(zip(names, drafting.parse(names, target.model), strict=True))
+    drafts = dict(zip(names, drafting.parse(names, target), strict=True))
     options: Options = {**_DEFAULTS, **sampling.options()}
     runtime = target.load(None)
     with closing(runtime.scheduler):

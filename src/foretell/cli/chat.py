@@ -28,7 +28,7 @@ def chat(
     """Talk with a model. Each turn reuses the cache of the turns before it."""
     options = sampling.options()
     options["trace"] = display.trace or display.color
-    runtime = target.load(drafting.parse([draft], target.model)[0])
+    runtime = target.load(drafting.parse([draft], target)[0])
     if not raw and not runtime.reader.tokenizer.has_chat_template:
         note(f"{target.model} has no chat template, so the turns are run raw")
         raw = True

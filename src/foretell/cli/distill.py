@@ -8,9 +8,9 @@ from typing import Annotated
 from typer import Option
 
 from foretell.api.drafts import DraftModel
+from foretell.api.models import automatic_draft
 from foretell.api.options import Options
-from foretell.api.runtime import Runtime, Sharing
-from foretell.api.siblings import sibling_of
+from foretell.api.runtime import Sharing
 from foretell.batch.output import fingerprint
 from foretell.bench.cases import load_cases
 from foretell.checkpoints.recipe import Recipe
@@ -19,7 +19,6 @@ from foretell.cli.terminal import print_table
 from foretell.core.errors import ForetellError
 from foretell.distill import job
 from foretell.distill.grades import Grade
-from foretell.text.prompts import Framer
 
 _DEFAULTS: Options = {"max_tokens": 256, "temperature": 0, "seed": 0}
 _PREFIX_BYTES = 1 << 28
@@ -39,20 +38,17 @@ def distill(
     """Train an adapter with which a draft guesses the target's answers more often."""
     if not importlib.util.find_spec("peft"):
         raise ForetellError('training is an extra: pip install "foretell[train]"')
-    rows, chosen = load_cases(prompts, limit), _one_model(drafting, draft, target.model)
+    rows, chosen = load_cases(prompts, limit), _one_model(drafting, draft, target)
     if len(rows) < 2:
         raise ForetellError(f"{prompts} needs at least two prompts, since one is set aside")
-
-    def start_target() -> tuple[Runtime, Framer]:
-        runtime = target.load("lookup", Sharing(cache_bytes=_PREFIX_BYTES))
-        return runtime, framing.for_model(runtime)
 
     choice = [chosen.name, chosen.adapter, chosen.exit_layer, chosen.skip_layers, chosen.gamma]
     plan = job.Plan(
         fingerprint([*deciding(rows, target, framing, sampling), choice]),
         target.model,
         target.revision,
-        start_target,
+        lambda: target.load("lookup", Sharing(cache_bytes=_PREFIX_BYTES)),
+        framing.for_tokenizer,
         replace(chosen, device=drafting.draft_device or target.device),
         {**_DEFAULTS, **sampling.options()},
         target.threads,
@@ -61,11 +57,11 @@ def distill(
     _report(job.distill(plan, rows, output))
 
 
-def _one_model(drafting: DraftFlags, draft: str, target: str) -> DraftModel:
+def _one_model(drafting: DraftFlags, draft: str, target: ModelFlags) -> DraftModel:
     for name in ("confidence", "draft_backend"):
         if getattr(drafting, name) is not None:
             raise ForetellError(f"--{name.replace('_', '-')} has no part in training")
-    sibling = sibling_of(target) if draft == "auto" else None
+    sibling = automatic_draft(target.model, target.revision) if draft == "auto" else None
     match drafting.parse([sibling or draft], target)[0]:
         case [DraftModel() as model]:
             return model

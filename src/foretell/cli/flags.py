@@ -13,14 +13,15 @@ from typer import Option
 
 from foretell.api.drafts import Draft, DraftModel, Lookup
 from foretell.api.llm import DEFAULT_MODEL, load_models
+from foretell.api.models import automatic_draft
 from foretell.api.options import Options
 from foretell.api.runtime import Runtime, Sharing
-from foretell.api.siblings import sibling_of
 from foretell.backends.machine import default_threads
 from foretell.cli.terminal import note
 from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained
 from foretell.text.prompts import Framer, Row, as_prompt, read_text
+from foretell.text.tokenizer import Tokenizer
 
 DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
 DraftFlag = Annotated[str, Option(help=DRAFT_HELP)]
@@ -77,7 +78,7 @@ class DraftFlags:
     lookup_ngram: Annotated[int | None, Option(help="Tokens that lookup must match.")] = None
     lookup_length: Annotated[int | None, Option(help="Tokens that lookup copies.")] = None
 
-    def parse(self, texts: list[str], target: str) -> list[Draft]:
+    def parse(self, texts: list[str], target: ModelFlags) -> list[Draft]:
         """A draft for each value of --draft. A flag that none of them would use is refused."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         lookup = {k.removeprefix("lookup_"): v for k, v in given.items() if "lookup_" in k}
@@ -88,7 +89,7 @@ class DraftFlags:
 
         def parts(name: str) -> list[Any]:
             if name == "auto" and given:  # then it is only the drafters that the flags are for
-                sibling = sibling_of(target) if model else None
+                sibling = automatic_draft(target.model, target.revision) if model else None
                 return (parts(sibling) if sibling else []) + (parts("lookup") if lookup else [])
             if name == "lookup":
                 return [Lookup(**lookup)]
@@ -108,11 +109,14 @@ class PromptFlags:
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False
 
     def for_model(self, runtime: Runtime) -> Framer:
-        raw = self.raw or not runtime.reader.tokenizer.has_chat_template
+        return self.for_tokenizer(runtime.reader.tokenizer)
+
+    def for_tokenizer(self, tokenizer: Tokenizer) -> Framer:
+        raw = self.raw or not tokenizer.has_chat_template
         if raw and self.system is not None:
             raise ForetellError("--system needs a chat template, and this prompt is run raw")
         if raw and not self.raw:
-            note(f"{runtime.models.source.name} has no chat template, so prompts are run raw")
+            note(f"{tokenizer.name} has no chat template, so prompts are run raw")
         return functools.partial(as_prompt, raw=raw, system=self.system)
 
 

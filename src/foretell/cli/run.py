@@ -42,7 +42,7 @@ def run(
     options = sampling.options()
     options.update({"logprobs": logprobs, "top_logprobs": top_logprobs})
     options["trace"] = display.trace or display.color
-    runtime = target.load(drafting.parse([draft], target.model)[0])
+    runtime = target.load(drafting.parse([draft], target)[0])
     with LLM(runtime) as llm:
         framed = framing.for_model(runtime)(text)
         if as_json:

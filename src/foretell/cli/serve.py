@@ -50,7 +50,7 @@ def serve(
         if not is_local and not api_key:
             note("Anyone who can reach this port can use the model; --api-key prevents that")
         cluster, target = spreading.place(target)
-        parts = drafting.parse([draft], target.model)[0]
+        parts = drafting.parse([draft], target)[0]
         sharing = Sharing(max_batch, prefix_cache_mb << 20, is_local if share is None else share)
         name = served_model_name or target.model
         settings = Settings(name, api_key, tuple(allow_origin or ()), max_queue)

@@ -1,9 +1,20 @@
 """A sequence in progress, as drafters see it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from foretell.core.protocols import Grammar
 from foretell.core.sampling import Sampler
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A chat before its template, so that a draft can see it in a template of its own."""
+
+    messages: Sequence[Mapping[str, Any]]
+    variables: Mapping[str, Any]
+    begun: str = ""  # the start of the answer, written on the model's behalf
 
 
 @dataclass(eq=False, slots=True)
@@ -16,6 +27,7 @@ class Context:
     sampler: Sampler
     ratio_test: bool = False  # a model drafter samples its tokens, for the rejection rule
     traced: bool = False
+    chat: Conversation | None = None
     prediction: tuple[int, ...] = ()
     grammar: Grammar | None = None
     passes: int = 0  # of the target, after the prompt's

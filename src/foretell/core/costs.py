@@ -6,14 +6,14 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from foretell.core.tuning import CHUNK_ROWS, SPEED_DRIFT, STALL_RATIO, TIMING_NOISE
+
 Doubles = NDArray[np.float64]
 
 # The cost is linear in rows between these counts, and beyond the last.
 _KNOTS = np.array([1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96])
 _SPANS = np.append(np.diff(_KNOTS), np.inf)
 _ONES = np.ones(3 + len(_KNOTS))
-_NOISE = 0.08  # of one timing
-_DRIFT = 0.03  # of the machine's speed, from one pass to the next
 
 
 @lru_cache(maxsize=1024)
@@ -32,7 +32,8 @@ def _context_factors(contexts: Sequence[int]) -> Doubles:
 
 
 def _prior() -> tuple[Doubles, Doubles]:
-    """In one-row passes. A span's slope is probably near the slope of the span before it."""
+    """The terms' mean and covariance, in one-row passes: the first rows are nearly free, and a
+    span's slope is near that of the span before it. A few timings outweigh it."""
     mean = np.concatenate([[1, 0.05, 0.002], np.interp(_KNOTS, [4, 32], [0.005, 0.04])])
     spans = np.arange(len(_KNOTS))
     covariance = np.zeros((len(mean), len(mean)))
@@ -41,16 +42,25 @@ def _prior() -> tuple[Doubles, Doubles]:
     return mean, covariance
 
 
+_PRIOR_TERMS, _PRIOR_COVARIANCE = _prior()
+_WANDER = _PRIOR_COVARIANCE / 2000  # each pass, so that old timings fade over some thousands
+_LEAST_TERM = 0.001  # of the fixed part: no row is quite free
+
+
 class CostModel:
     """A Kalman filter over the terms of the cost, so that drift is not mistaken for a slope."""
 
     def __init__(self) -> None:
         self.most_rows = 0  # of any pass so far
-        self._terms, self._covariance = _prior()
-        self._wander = self._covariance / 2000
-        self._unit = 1.0  # seconds
-        self._prices = self._terms  # in seconds
         self._stalled = False
+        self._restart(_PRIOR_TERMS, 1.0)
+
+    def scaled(self, size: float) -> "CostModel":
+        """A first guess at another model, whose passes should take `size` times as long."""
+        other = CostModel()
+        other._restart(self._prices / self._prices[0], size * self._prices[0])
+        other.most_rows = CHUNK_ROWS[-1]  # so that it can tell a stall from its first pass on
+        return other
 
     def curve(self, rows: int, more: int, contexts: Sequence[int]) -> Doubles:
         """Seconds for `rows`, `rows` + 1, ... `rows` + `more`, over caches of these lengths."""
@@ -59,46 +69,36 @@ class CostModel:
     def seconds(self, rows: int, contexts: Sequence[int]) -> float:
         return float(self.curve(rows, 0, contexts)[0])
 
-    def best_count(
-        self, rows: int, contexts: Sequence[int], worths: Sequence[float], rate: float
-    ) -> tuple[int, float]:
-        """How many of the further rows to add, and the profit of the whole pass then.
-
-        Worths and profit are in tokens, and a second costs `rate` tokens.
-        """
-        profits = np.cumsum([0.0, *worths]) - rate * self.curve(rows, len(worths), contexts)
-        count = int(profits.argmax())
-        return count, float(profits[count])
-
     def record(self, rows: int, contexts: Sequence[int], seconds: float) -> None:
         features = _row_terms(rows, 0)[0] * _context_factors(contexts)
         ratio = seconds / self.seconds(rows, contexts)
         familiar = rows <= self.most_rows
-        stalled = familiar and ratio > 3
+        stalled = familiar and ratio > STALL_RATIO
         # A first pass may include any amount of warming up, and the machine itself may change.
-        if (
-            not self.most_rows
-            or (ratio < 1 / 3 and seconds < self.seconds(1, contexts) / 2)
-            or (stalled and self._stalled)
-        ):
-            self._terms, self._covariance = _prior()
-            self._covariance += 0.5**2 * np.outer(self._terms, self._terms)
-            self._unit = max(seconds, 1e-9) / float(features @ self._terms)
+        sped_up = ratio < 1 / STALL_RATIO and seconds < self.seconds(1, contexts) / 2
+        if not self.most_rows or sped_up or (stalled and self._stalled):
+            self._restart(_PRIOR_TERMS, max(seconds, 1e-9) / float(features @ _PRIOR_TERMS))
             self.most_rows = rows
         if not stalled or self._stalled:
             self._update(features, seconds / self._unit, familiar=familiar)
         self.most_rows = max(self.most_rows, rows)
         self._stalled = stalled and not self._stalled
 
+    def _restart(self, terms: Doubles, unit: float) -> None:
+        """From these terms, in units of so many seconds, whose scale is known to about half."""
+        self._terms, self._unit = terms.copy(), unit
+        self._covariance = _PRIOR_COVARIANCE + np.outer(terms / 2, terms / 2)
+        self._prices = unit * terms  # in seconds
+
     def _update(self, features: Doubles, cost: float, *, familiar: bool) -> None:
-        self._covariance += self._terms[:, None] * (_DRIFT**2 * self._terms) + self._wander
+        self._covariance += self._terms[:, None] * (SPEED_DRIFT**2 * self._terms) + _WANDER
         expected = float(features @ self._terms)
         leverage = self._covariance @ features
-        variance = float(features @ leverage) + (_NOISE * max(min(cost, expected), 1e-3)) ** 2
+        noise = TIMING_NOISE * max(min(cost, expected), _LEAST_TERM)
+        variance = float(features @ leverage) + noise**2
         error = cost - expected
         if familiar:  # then a slow pass is more likely a hiccup than news
             error = min(error, 2 * variance**0.5)
         self._terms += leverage * (error / variance)
         self._covariance -= leverage[:, None] * (leverage / variance)
-        least = 0.001 * abs(self._terms[0])  # no row is quite free
-        self._prices = self._unit * np.maximum(self._terms, least)
+        self._prices = self._unit * np.maximum(self._terms, _LEAST_TERM * abs(self._terms[0]))

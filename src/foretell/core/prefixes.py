@@ -1,17 +1,21 @@
 """Finished sequences' caches, kept for prompts that start the same way."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from foretell.core.protocols import Cache, Model
+from foretell.core.protocols import Reusable
 from foretell.core.sampling import Ids
 
+_Cache = TypeVar("_Cache", bound=Reusable)
 
-class _Entry(NamedTuple):
+
+@dataclass(frozen=True)
+class _Entry(Generic[_Cache]):
     tokens: Ids
-    cache: Cache
+    cache: _Cache
 
 
 def _common_length(first: Ids, second: Ids) -> int:
@@ -19,13 +23,13 @@ def _common_length(first: Ids, second: Ids) -> int:
     return int(np.append(first[:length] != second[:length], True).argmax())
 
 
-class PrefixCache:
+class PrefixCache(Generic[_Cache]):
     """Holds up to `limit` bytes, newest first; with None, only the newest cache at any size."""
 
-    def __init__(self, model: Model, limit: int | None) -> None:
-        self._model = model
+    def __init__(self, new_cache: Callable[[], _Cache], limit: int | None) -> None:
+        self._new_cache = new_cache
         self._limit = limit
-        self._entries: list[_Entry] = []
+        self._entries: list[_Entry[_Cache]] = []
 
     @property
     def nbytes(self) -> int:
@@ -35,15 +39,15 @@ class PrefixCache:
         """How far `tokens` agree with a cached sequence, whether that much is reusable or not."""
         return max(self._shared_lengths(tokens), default=0)
 
-    def acquire(self, tokens: Sequence[int]) -> Cache:
+    def acquire(self, tokens: Sequence[int]) -> _Cache:
         """A cache of the caller's own that holds as long a prefix of `tokens` as can be had."""
         shared = zip(self._entries, self._shared_lengths(tokens), strict=True)
         lengths = [entry.cache.reusable(length) for entry, length in shared]
         if not any(lengths):
-            return self._model.new_cache()
+            return self._new_cache()
         return self._entries[lengths.index(max(lengths))].cache.fork(max(lengths))
 
-    def release(self, tokens: Sequence[int], cache: Cache) -> None:
+    def release(self, tokens: Sequence[int], cache: _Cache) -> None:
         """Take over a cache that holds a prefix of `tokens`."""
         if self._limit is not None and cache.nbytes > self._limit:
             return

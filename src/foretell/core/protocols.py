@@ -10,8 +10,8 @@ from foretell.core.sampling import Draw, Floats
 from foretell.core.tree import Tree
 
 
-class Cache(Protocol):
-    """One sequence's keys and values. The nodes of a pass are pending until `keep`."""
+class Reusable(Protocol):
+    """What the prefix cache needs of a cache."""
 
     @property
     def length(self) -> int:
@@ -20,23 +20,27 @@ class Cache(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def keep(self, path: Sequence[int]) -> None:
-        """Keep these pending nodes, a path from a root downwards, and drop the others."""
-
     def reusable(self, length: int) -> int:
         """The most tokens, up to `length`, that `truncate` and `fork` accept.
 
         It is fewer where a sliding window has dropped the keys that the next token would need.
         """
 
-    def checkpoint(self) -> None:
-        """Keep the present length reusable, however far the sequence goes on."""
-
     def truncate(self, length: int) -> None:
         """Drop the pending nodes and all but the first `length` tokens."""
 
     def fork(self, length: int) -> Self:
         """An independent cache that holds this one's first `length` tokens."""
+
+
+class Cache(Reusable, Protocol):
+    """One sequence's keys and values. The nodes of a pass are pending until `keep`."""
+
+    def keep(self, path: Sequence[int]) -> None:
+        """Keep these pending nodes, a path from a root downwards, and drop the others."""
+
+    def checkpoint(self) -> None:
+        """Keep the present length reusable, however far the sequence goes on."""
 
 
 class Ranking(NamedTuple):

@@ -15,10 +15,12 @@ from foretell.api.runtime import Runtime
 from foretell.backends.layers import LayerChoice
 from foretell.bench.cases import check_cases
 from foretell.checkpoints.recipe import Recipe
+from foretell.distill.as_text import as_text
 from foretell.distill.lessons import read_lessons, write_lessons
 from foretell.distill.training import split, train
 from foretell.distill.workspace import Workspace, finished
 from foretell.text.prompts import Framer, Row
+from foretell.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from foretell.distill.student import Student
@@ -32,7 +34,8 @@ class Plan:
     fingerprint: str
     target: str
     revision: str | None
-    start_target: Callable[[], tuple[Runtime, Framer]]
+    start_target: Callable[[], Runtime]
+    framer: Callable[[Tokenizer], Framer]
     draft: DraftModel  # its device trains it, and its gamma grades it
     options: Options
     threads: int | None
@@ -50,12 +53,18 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> Recipe:
     rows = random.Random(plan.seed).sample(rows, len(rows))
     draft, gamma = locate(plan.draft, plan.target), plan.draft.gamma or 4
     is_self = draft.model == "self"
-    base = Source.find(plan.target, revision=plan.revision) if is_self else Source.find(draft.model)
+    target = Source.find(plan.target, revision=plan.revision)
+    base = target if is_self else Source.find(draft.model)
 
     with closing(Workspace(output, plan.fingerprint)) as workspace:
         if not workspace.progress.answered:
             _answer(workspace, plan, draft, rows)
-        held_out, taught = split(read_lessons(workspace, [row.line for row in rows]))
+        lessons = read_lessons(workspace, [row.line for row in rows])
+        if not target.has_same_tokens(base):
+            to_prompt = plan.framer(target.tokenizer)
+            prompts = {row.line: to_prompt(row.content) for row in rows}
+            lessons = as_text(lessons, prompts, plan.options, target, base)
+        held_out, taught = split(list(lessons.values()))
         workspace.progress.answered = True
         workspace.save_progress()
 
@@ -78,9 +87,10 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> Recipe:
 
 def _answer(workspace: Workspace, plan: Plan, draft: DraftModel, rows: Sequence[Row]) -> None:
     """A draft or a prompt that would fail later is refused before the first answer."""
-    runtime, to_prompt = plan.start_target()
+    runtime = plan.start_target()
     with closing(runtime.scheduler):
-        runtime.models.load_draft(replace(draft, weights=None))
+        to_prompt = plan.framer(runtime.reader.tokenizer)
+        runtime.teams.loaded(replace(draft, weights=None))
         check_cases(runtime.reader, rows, to_prompt, plan.options)
         prompts = {row.line: to_prompt(row.content) for row in rows}
         write_lessons(workspace, runtime, prompts, plan.options, plan.seconds * _ANSWERING_SHARE)

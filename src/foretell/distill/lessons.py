@@ -24,10 +24,10 @@ class Lesson(NamedTuple):
     logprobs: list[list[float]]  # likewise
 
 
-def read_lessons(workspace: Workspace, lines: Sequence[int]) -> list[Lesson]:
+def read_lessons(workspace: Workspace, lines: Sequence[int]) -> dict[int, Lesson]:
     """In the order of `lines`, since answers are written in whatever order they end."""
     rows = {row["line"]: row for row in workspace.answers.rows()}
-    return [Lesson(*(rows[n][field] for field in Lesson._fields)) for n in lines if n in rows]
+    return {n: Lesson(*(rows[n][field] for field in Lesson._fields)) for n in lines if n in rows}
 
 
 def write_lessons(

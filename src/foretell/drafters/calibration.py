@@ -1,28 +1,34 @@
-"""Corrects each drafter's odds by what the target really went on to choose."""
+"""Corrects each source's odds by what the target really went on to choose."""
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable
 
-_DOUBT = 2.0  # the precision of a correction before any evidence
-_MEMORY = 40.0  # the most precision that it gains, so that it can follow a change of subject
+from foretell.core.tuning import MOST_PRECISION, PRIOR_PRECISION
+
+_ALL_KINDS = object()
+_LARGEST_OFFSET = 8.0  # in log odds; it keeps the odds finite
 
 
-class Calibration:
-    """Online logistic regression: an offset in log odds for each source, and for each kind of
-    guess that the source tells apart."""
+class Source:
+    """One drafter's way of guessing. `name` is what a trace shows.
 
-    def __init__(self) -> None:
+    It learns by online logistic regression: an offset in log odds for all its guesses, and one for
+    each kind of guess that it tells apart.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
         self._offsets = defaultdict[Hashable, float](float)
-        self._precisions = defaultdict[Hashable, float](lambda: _DOUBT)
+        self._precisions = defaultdict[Hashable, float](lambda: PRIOR_PRECISION)
 
-    def odds(self, source: str, kind: Hashable, claimed: float) -> float:
-        return claimed * math.exp(self._offsets[source] + self._offsets[source, kind])
+    def odds(self, kind: Hashable, claimed: float) -> float:
+        return claimed * math.exp(self._offsets[_ALL_KINDS] + self._offsets[kind])
 
-    def learn(self, source: str, kind: Hashable, chance: float, share: float, right: bool) -> None:
+    def learn(self, kind: Hashable, chance: float, share: float, right: bool) -> None:
         """`share` is how much of the guess's log odds this source answers for."""
-        for key in (source, (source, kind)):
-            precision = min(_MEMORY, self._precisions[key] + chance * (1 - chance) * share**2)
-            self._precisions[key] = precision
+        for key in (_ALL_KINDS, kind):
+            gained = chance * (1 - chance) * share**2
+            precision = self._precisions[key] = min(MOST_PRECISION, self._precisions[key] + gained)
             moved = self._offsets[key] + (right - chance) * share / precision
-            self._offsets[key] = max(-8.0, min(8.0, moved))
+            self._offsets[key] = max(-_LARGEST_OFFSET, min(_LARGEST_OFFSET, moved))

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from foretell.core.context import Context
-from foretell.drafters.drafter import Drafter, Prices
-from foretell.drafters.proposal import MOST_ROWS, Proposal
+from foretell.core.tuning import MOST_ROWS
+from foretell.drafters.calibration import Source
+from foretell.drafters.drafter import Drafter
+from foretell.drafters.proposal import Proposal
 
 
 @dataclass
@@ -15,33 +17,34 @@ class _Index:
 
 
 class CopyDrafter(Drafter):
-    """With no `ngram` it tries 4 tokens down to 1. With no `length` the budget chooses."""
+    """With no `ngram` it tries 4 tokens down to 1. With no `length` the policy chooses."""
 
     def __init__(self, ngram: int | None, length: int | None) -> None:
         self._ngrams = [ngram] if ngram else [4, 3, 2, 1]
+        self.sources = (Source("lookup"),)
+        self.fixed = length is not None
         self._length = length
         self._indexes: dict[Context, _Index] = {}
 
-    def extend(self, proposals: Sequence[Proposal], prices: Prices) -> bool:
-        for proposal in proposals:
-            tokens = proposal.context.tokens
-            index = self._indexes.setdefault(proposal.context, _Index())
-            if index.size == len(tokens):
-                continue
-            for end in range(index.size, len(tokens)):
-                for ngram in self._ngrams:
-                    if ngram <= end:
-                        index.ends[tuple(tokens[end - ngram : end])] = end
-            index.size = len(tokens)
+    def extend(self, proposal: Proposal, floor: float) -> None:
+        tokens = proposal.context.tokens
+        index = self._indexes.setdefault(proposal.context, _Index())
+        if index.size == len(tokens):
+            return
+        for end in range(index.size, len(tokens)):
             for ngram in self._ngrams:
-                if start := index.ends.get(tuple(tokens[-ngram:])):
-                    self._copy(proposal, tokens[start : start + (self._length or MOST_ROWS)], ngram)
-                    break
-        return False
+                if ngram <= end:
+                    index.ends[tuple(tokens[end - ngram : end])] = end
+        index.size = len(tokens)
+        for ngram in self._ngrams:
+            if start := index.ends.get(tuple(tokens[-ngram:])):
+                self._copy(proposal, tokens[start : start + (self._length or MOST_ROWS)], ngram)
+                break
 
     def release(self, context: Context) -> None:
         self._indexes.pop(context, None)
 
     def _copy(self, proposal: Proposal, tokens: Sequence[int], matched: int) -> None:
-        for node in proposal.vote_for_copy("lookup", tokens, matched):
-            node.required |= self._length is not None
+        chain = proposal.vote_for_copy(self.sources[0], tokens, matched)
+        if self.fixed:
+            proposal.required[self.sources[0]] = chain

@@ -1,34 +1,27 @@
-"""What the loop asks of a drafter."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
+"""What the policy asks of a drafter. A drafter only guesses, and cannot change the text."""
 
 from foretell.core.context import Context
 from foretell.core.protocols import Logits
+from foretell.drafters.calibration import Source
 from foretell.drafters.proposal import Proposal
 
 
-@dataclass(frozen=True, slots=True)
-class Prices:
-    """What the budget charges this round."""
-
-    rate: float  # tokens that a second is worth
-    floor: float  # the least chance for which a row of the target's pass is worth having
-    pass_seconds: float  # of a plain pass
-    row_seconds: float  # of one more prompt token
-
-
 class Drafter:
-    """Whatever it guesses, the text is the same. Only `extend` has to be written."""
+    """Only `extend` has to be written."""
 
-    def extend(self, proposals: Sequence[Proposal], prices: Prices) -> bool:
-        """Vote on some nodes' children. It is called until it returns False for nothing done."""
-        raise NotImplementedError
+    sources: tuple[Source, ...] = ()  # of its votes, for which its account is credited
+    fixed = False  # the user set its length, so it is asked whatever it costs
 
-    def read(self, context: Context, length: int, prices: Prices) -> None:
+    def extend(self, proposal: Proposal, floor: float) -> None:
+        """Vote on some nodes' children. A guess with a chance below `floor` will not be verified.
+
+        It is called again whenever a draft model has added to the tree.
+        """
+
+    def read(self, context: Context, length: int) -> None:
         """The target has run the first `length` tokens of a prompt."""
 
-    def observe(self, proposal: Proposal, logits: Logits, prices: Prices) -> None:
+    def observe(self, proposal: Proposal, logits: Logits) -> None:
         """The proposal has been verified, and its context holds the round's tokens."""
 
     def release(self, context: Context) -> None:

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from foretell.core.context import Context
-from foretell.drafters.drafter import Drafter, Prices
-from foretell.drafters.proposal import MOST_ROWS, Proposal
+from foretell.core.tuning import MOST_ROWS
+from foretell.drafters.calibration import Source
+from foretell.drafters.drafter import Drafter
+from foretell.drafters.proposal import Proposal
 
 PREDICTION = "prediction"
 _SURE = 32  # matched tokens beyond which more say nothing
@@ -46,21 +48,19 @@ class _Alignment:
 
 class PredictionDrafter(Drafter):
     def __init__(self) -> None:
+        self.sources = (Source(PREDICTION),)
         self._alignments: dict[Context, _Alignment] = {}
 
-    def extend(self, proposals: Sequence[Proposal], prices: Prices) -> bool:
-        for proposal in proposals:
-            context = proposal.context
-            if not context.prediction:
-                continue
-            if context not in self._alignments:
-                self._alignments[context] = _Alignment(context.prediction)
-            if self._alignments[context].length < proposal.length:
-                end, matched = self._alignments[context].find(context)
-                proposal.vote_for_copy(
-                    PREDICTION, context.prediction[end : end + MOST_ROWS], matched
-                )
-        return False
+    def extend(self, proposal: Proposal, floor: float) -> None:
+        context = proposal.context
+        if not context.prediction:
+            return
+        if context not in self._alignments:
+            self._alignments[context] = _Alignment(context.prediction)
+        if self._alignments[context].length < proposal.length:
+            end, matched = self._alignments[context].find(context)
+            copied = context.prediction[end : end + MOST_ROWS]
+            proposal.vote_for_copy(self.sources[0], copied, matched)
 
     def release(self, context: Context) -> None:
         self._alignments.pop(context, None)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from foretell.core.context import Context
 from foretell.core.sampling import Floats
-from foretell.drafters.calibration import Calibration
+from foretell.core.tuning import LEAST_CHANCE
+from foretell.drafters.calibration import Source
 
-MOST_ROWS = 96  # in a tree whose size the budget chooses
-_NEGLIGIBLE = 0.012
+_NO_ODDS = 1e-12
 
 
 class Vote(NamedTuple):
@@ -30,7 +30,7 @@ class Node:
     """A guessed token, or at the root the sequence's last one."""
 
     __slots__ = (
-        "chance", "children", "conditional", "odds", "path", "probability", "required", "row",
+        "chance", "children", "conditional", "odds", "path", "probability", "row",
         "sampled", "token", "votes",
     )  # fmt: skip
 
@@ -38,57 +38,78 @@ class Node:
         self.token = token
         self.path = path  # the guessed tokens down to this one
         self.children: dict[int, Node] = {}
-        self.votes: list[tuple[str, Hashable, float]] = []  # source, kind, calibrated odds
+        self.votes: dict[Source, tuple[Hashable, float]] = {}  # kind and calibrated odds
         self.odds = 0.0
         self.conditional = 1.0  # the chance that it is accepted if its parent is
         self.chance = 1.0  # the chance that it is accepted
-        self.required = False  # verified whatever the budget says
         self.probability: float | None = None  # a draft model's, for the trace
         self.sampled: Sampled | None = None  # what follows this node
         self.row: int | None = None  # in the target's logits, if it is verified
 
     @property
     def source(self) -> str:
-        return max(self.votes, key=lambda vote: vote[2])[0]
+        return max(self.votes, key=lambda source: self.votes[source][1]).name
 
-    def voted_by(self, source: str) -> bool:
-        return any(vote[0] == source for vote in self.votes)
+    @property
+    def unguessed(self) -> float:
+        """The chance that it is accepted, and none of its children is."""
+        return self.chance - sum(child.chance for child in self.children.values())
+
+    def add_vote(self, source: Source, kind: Hashable, odds: float) -> None:
+        self.votes[source] = kind, odds + _NO_ODDS
+        self.odds = 0.0
+        for _, each in self.votes.values():
+            self.odds += each + self.odds * each
+
+    def voted_by(self, name: str) -> bool:
+        return any(source.name == name for source in self.votes)
 
 
 class Proposal:
-    def __init__(self, context: Context, calibration: Calibration) -> None:
+    def __init__(self, context: Context) -> None:
         self.context = context
         self.root = Node(context.tokens[-1], ())
         self.length = len(context.tokens)  # as the round began
         self.nodes = [self.root]  # each after its parent
         self.reached = [self.root]  # once verified: the nodes that the output went through
-        self.row_seconds = 0.0  # once verified: what each drafted row added to the pass
+        self.required: dict[Source, list[Node]] = {}  # chains verified whatever they cost
         self._room = context.limit - self.length - 1  # a round also emits the target's own token
-        self._calibration = calibration
 
     def can_extend(self, node: Node) -> bool:
         ended = node.path and node.token in self.context.ends
         return len(node.path) < self._room and not ended
 
-    def vote(self, parent: Node, source: str, votes: Iterable[Vote], *, keep: bool = False) -> None:
-        """Add guesses below `parent`. Those that agree become one node, with a noisy-or's odds.
+    def find(self, path: Iterable[int]) -> Node | None:
+        node = self.root
+        for token in path:
+            if token not in node.children:
+                return None
+            node = node.children[token]
+        return node
 
-        Hopeless ones are dropped, unless `keep`.
+    def vote(
+        self, parent: Node, source: Source, votes: Iterable[Vote], *, keep: bool = False
+    ) -> None:
+        """Add guesses below `parent`, in place of the source's earlier ones there.
+
+        Those of several sources that agree become one node, with a noisy-or's odds. Hopeless ones
+        are dropped, unless `keep`.
         """
         if not self.can_extend(parent):
             return
+        for child in parent.children.values():
+            if source in child.votes:
+                child.add_vote(source, child.votes[source][0], 0.0)
         for token, claimed, kind in votes:
             if token >= self.context.vocab_size:
                 continue
             node = parent.children.get(token)
             if node is None:
-                if claimed * parent.chance < _NEGLIGIBLE and not keep:
+                if claimed * parent.chance < LEAST_CHANCE and not keep:
                     continue
                 node = parent.children[token] = Node(token, (*parent.path, token))
                 self.nodes.append(node)
-            odds = self._calibration.odds(source, kind, claimed) + 1e-12
-            node.votes.append((source, kind, odds))
-            node.odds += odds + node.odds * odds
+            node.add_vote(source, kind, source.odds(kind, claimed))
         total = 1 + sum(child.odds for child in parent.children.values())
         for child in parent.children.values():
             child.conditional = child.odds / total
@@ -98,7 +119,7 @@ class Proposal:
                 child.chance = node.chance * child.conditional
                 changed.append(child)
 
-    def vote_for_copy(self, source: str, tokens: Iterable[int], matched: int) -> list[Node]:
+    def vote_for_copy(self, source: Source, tokens: Iterable[int], matched: int) -> list[Node]:
         """Add a chain copied from a text whose last `matched` tokens equal the sequence's."""
         chain = [self.root]
         for run, token in enumerate(tokens, matched):
@@ -116,7 +137,7 @@ class Proposal:
         """Every guess below a reached node now has a verdict, whether it was verified or not."""
         for parent, token in self.outcomes():
             for node in parent.children.values():
-                for source, kind, odds in node.votes:
+                for source, (kind, odds) in node.votes.items():
                     share = odds / (1 + odds) * (1 + node.odds) / node.odds
                     right = node.token == token
-                    self._calibration.learn(source, kind, node.conditional, share, right)
+                    source.learn(kind, node.conditional, share, right)

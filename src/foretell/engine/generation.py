@@ -1,13 +1,15 @@
 """One request as it runs: its tokens, its text and the rules that end it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from foretell.core.context import Context
 from foretell.core.protocols import Logits
 from foretell.core.results import FinishReason, Piece, Result, Round
 from foretell.core.sampling import GREEDY, Sampler
+from foretell.drafters.drafter import Drafter
 from foretell.drafters.proposal import Proposal
-from foretell.drafters.team import Team
+from foretell.engine.accounts import Accounts
 from foretell.engine.request import Request
 from foretell.engine.tally import Tally
 from foretell.engine.trace import trace_round
@@ -23,9 +25,12 @@ class Score(NamedTuple):
 class Generation:
     """It takes a token at a time and knows nothing of how they were guessed."""
 
-    def __init__(self, request: Request, team: Team, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self, request: Request, drafters: Sequence[Drafter], tokenizer: Tokenizer, vocab_size: int
+    ) -> None:
         self.request = request
-        self.team = team
+        self.drafters = drafters
+        self.accounts = Accounts(drafters)
         self.context = Context(
             tokens=list(request.prompt),
             prompt_length=len(request.prompt),
@@ -34,11 +39,13 @@ class Generation:
             vocab_size=vocab_size,
             sampler=Sampler(request.sampling, request.seed, request.choice, request.prompt),
             ratio_test=request.rejection and request.sampling.temperature > 0,
+            chat=request.chat,
             traced=request.trace,
             prediction=request.prediction,
             grammar=request.grammar() if request.grammar else None,
         )
         self.tally = Tally()
+        self.unread = len(request.prompt)  # tokens of its prompt, as the round began
         self.shared_length = 0  # of its prompt, with a sequence in the prefix cache
         self.finish_reason: FinishReason | None = None
         self.prompt_scores: list[Score] = []  # from the prompt's second token on

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from foretell.core.context import Conversation
 from foretell.core.protocols import Grammar
 from foretell.core.sampling import Sampling
 
@@ -10,6 +11,7 @@ from foretell.core.sampling import Sampling
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: tuple[int, ...]
+    chat: Conversation | None = None  # that the prompt was rendered from
     max_tokens: int  # at least 1, and within the context
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Cache, Logits, Model, Step
 from foretell.core.tree import Tree
-from foretell.drafters.drafter import Prices
 from foretell.drafters.proposal import Node, Proposal
-from foretell.engine.budget import Budget
 from foretell.engine.generation import Generation
+from foretell.engine.policy import Policy
 from foretell.engine.verify import walk
 
 
@@ -27,32 +26,26 @@ class _Turn(NamedTuple):
 
 
 class Loop:
-    def __init__(self, target: Model, prefixes: PrefixCache) -> None:
+    def __init__(self, target: Model, prefixes: PrefixCache[Cache]) -> None:
         self.prefixes = prefixes
         self._target = target
-        self._budget = Budget(takes_trees=target.takes_trees)
+        self._policy = Policy(takes_trees=target.takes_trees)
         self._caches: dict[Generation, Cache] = {}
 
     def run_round(self, batch: Sequence[Generation]) -> None:
         start = time.perf_counter()
         turns = self._turns(batch)
         decoding = [turn for turn in turns if turn.generation.decoding]
-        rows, contexts = sum(len(t.known) for t in turns), [t.cache.length for t in turns]
 
-        prices = self._budget.prices(rows, contexts)
-        proposals = _propose(decoding, prices)
-        chosen = self._budget.select(proposals, rows, contexts, prices)
+        self._policy.begin(sum(len(t.known) for t in turns), [t.cache.length for t in turns])
+        chosen = self._policy.draft({t.proposal: t.generation for t in decoding if t.proposal})
 
         drafted = time.perf_counter()
         outputs = self._target.forward([_lay_out(turn, chosen) for turn in turns])
-        row_seconds = self._budget.record_pass(
-            rows, len(chosen), contexts, time.perf_counter() - drafted
-        )
-        for proposal in proposals:
-            proposal.row_seconds = row_seconds
+        self._policy.record_pass(len(chosen), time.perf_counter() - drafted)
 
         for turn, logits in zip(turns, outputs, strict=True):
-            self._finish_turn(turn, logits, prices)
+            self._finish_turn(turn, logits)
 
         seconds = time.perf_counter() - start
         for turn in turns:
@@ -62,11 +55,12 @@ class Loop:
                 turn.generation.tally.prefill_seconds += seconds
         if len(decoding) == len(turns):
             expected = len(turns) + sum(node.chance for node in chosen)
-            self._budget.record_round(expected, contexts, seconds)
+            self._policy.record_round(expected, seconds)
 
     def release(self, generation: Generation) -> None:
         """Free what it holds, at any point. It can run again, from its tokens so far."""
-        generation.team.release(generation.context)
+        for drafter in generation.drafters:
+            drafter.release(generation.context)
         if (cache := self._caches.pop(generation, None)) is not None:
             self.prefixes.release(generation.context.tokens, cache)
 
@@ -88,16 +82,17 @@ class Loop:
             if cache.length in (generation.shared_length, context.prompt_length):
                 cache.checkpoint()
             count = len(context.tokens) - cache.length
+            generation.unread = 0 if generation.decoding else count
             if not generation.decoding:
                 if cache.length < generation.shared_length:
                     count = generation.shared_length - cache.length
-                room = self._budget.prompt_rows(cache.length) if room is None else room
+                room = self._policy.prompt_rows(cache.length) if room is None else room
                 # A prompt that is scored leaves its last token to a round of its own.
                 count = min(count - (generation.request.score_prompt and count > 1), room)
                 room -= count
             known = context.tokens[cache.length : cache.length + count]
             complete = cache.length + count == len(context.tokens)
-            proposal = generation.team.new_proposal(context) if complete else None
+            proposal = Proposal(context) if complete else None
             turns.append(_Turn(generation, cache, known, proposal))
         return turns
 
@@ -113,32 +108,21 @@ class Loop:
                 generation.tally.cached_tokens = self._caches[generation].length
         return self._caches[generation]
 
-    def _finish_turn(self, turn: _Turn, logits: Logits, prices: Prices) -> None:
+    def _finish_turn(self, turn: _Turn, logits: Logits) -> None:
         generation, cache, known, proposal = turn
         decoding = generation.decoding
         if not decoding and (proposal or len(known) > 1):  # one row says nothing of rows' price
-            length = cache.length + len(known)
-            generation.team.read(generation.context, length, self._budget.prices(1, [length]))
+            self._policy.read(generation, len(known))
         path = []
         if proposal:
             walk(generation, proposal, logits)
             generation.end_round(proposal, logits)
             path = [len(known) - 1 + node.row for node in proposal.reached if node.row]
-            if decoding:
-                generation.team.observe(proposal, logits, prices)
-                generation.context.passes += 1
+            self._policy.observe(generation, proposal, logits)
+            generation.context.passes += decoding
         elif generation.request.score_prompt:
             generation.score_prompt(cache.length, len(known), logits)
         cache.keep([*range(len(known)), *path])
-
-
-def _propose(turns: Sequence[_Turn], prices: Prices) -> list[Proposal]:
-    proposals = {turn.proposal: turn.generation.team for turn in turns if turn.proposal}
-    for team in dict.fromkeys(proposals.values()):
-        own = [proposal for proposal in proposals if proposals[proposal] is team]
-        while team.extend(own, prices):
-            pass
-    return list(proposals)
 
 
 def _lay_out(turn: _Turn, chosen: Collection[Node]) -> Step:

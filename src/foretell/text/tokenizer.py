@@ -83,12 +83,8 @@ class Tokenizer:
             )
         )
 
-    def check_same(self, draft: "Tokenizer") -> None:
+    def has_same_tokens(self, other: "Tokenizer") -> bool:
         """Added tokens may differ: they can make a draft miss, but only rarely."""
-        own, other = self.inner.get_vocab(), draft.inner.get_vocab()
-        added = {*self.inner.get_added_vocab(), *draft.inner.get_added_vocab()}
-        if any(token not in added for token, _ in own.items() ^ other.items()):
-            raise ForetellError(
-                f"the draft {draft.name} and the target {self.name} have different tokenizers; "
-                'choose a draft from the same family, or "lookup", which needs no model'
-            )
+        added = {*self.inner.get_added_vocab(), *other.inner.get_added_vocab()}
+        differing = self.inner.get_vocab().items() ^ other.inner.get_vocab().items()
+        return all(token in added for token, _ in differing)

@@ -73,7 +73,7 @@ class TorchModel:
             assert isinstance(cache, TorchCache)
             logits = self._run(cache, tree, max(1, scored))
             outputs.append(TorchLogits(logits[len(logits) - scored :].float()))
-        if not self.embeddings.is_cpu:  # or the budget would time the launches and not the work
+        if not self.embeddings.is_cpu:  # or the policy would time the launches and not the work
             torch.accelerator.synchronize(self.embeddings.device)
         return outputs
 

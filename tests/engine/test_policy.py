@@ -1,4 +1,4 @@
-"""The budget's decisions, on a simulated clock that only the fake models advance."""
+"""The policy's decisions, on a simulated clock that only the fake models advance."""
 
 import itertools
 
@@ -7,7 +7,17 @@ import pytest
 
 from foretell.core.costs import CostModel
 
-from fakes import CLOCK, FakeModel, drafting, generate, nearly_scrambled, scrambled
+from fakes import (
+    CLOCK,
+    FakeModel,
+    drafting,
+    finish,
+    generate,
+    nearly_scrambled,
+    new_generation,
+    new_loop,
+    scrambled,
+)
 
 
 def seconds_of(result):
@@ -40,17 +50,36 @@ def test_a_costlier_draft_takes_fewer_steps():
     assert steps[0.002] > 1.3 * steps[0.03]
 
 
+@pytest.mark.parametrize("max_tokens", [16, 64])
 @pytest.mark.parametrize("prompt_length", [5, 1500])
 @pytest.mark.parametrize("free_rows", [1, 12])
 @pytest.mark.parametrize(("size", "salt"), [(0.05, 7), (0.3, 7), (2.5, 0)])
-def test_a_useless_draft_costs_under_five_percent(size, salt, free_rows, prompt_length):
-    settings = {"prompt": [1] * prompt_length, "max_tokens": 64}
+def test_a_useless_draft_costs_under_five_percent(size, salt, free_rows, prompt_length, max_tokens):
+    settings = {"prompt": [1] * prompt_length, "max_tokens": max_tokens}
     plain = generate(FakeModel(free_rows=free_rows, context=2000), **settings)
     draft = FakeModel(lambda history: scrambled(history, salt), free_rows=free_rows, context=2000)
     result = generate(
         FakeModel(free_rows=free_rows, context=2000), drafting(draft, size=size), **settings
     )
     assert seconds_of(result) < 1.05 * seconds_of(plain)
+
+
+def test_a_useless_draft_cannot_live_on_a_good_ones_savings():
+    good, useless = FakeModel(nearly_scrambled), FakeModel(lambda history: scrambled(history, 7))
+    alone = generate(FakeModel(), drafting(good, 0.05), max_tokens=400)
+    both = generate(FakeModel(), drafting(useless, 0.2), drafting(good, 0.05), max_tokens=400)
+    assert useless.passes
+    assert seconds_of(both) - seconds_of(alone) < 0.05 * 400 * FakeModel.seconds
+
+
+def test_the_savings_of_earlier_requests_pay_for_no_later_one():
+    def draft(history):
+        return scrambled(history, salt=history[0])
+
+    loop, drafters = new_loop(FakeModel(free_rows=2)), [drafting(FakeModel(draft), 0.1)]
+    assert finish(loop, new_generation(drafters, [0], 300)).stats.tokens_per_pass > 2
+    plain, hopeless = (finish(loop, new_generation(each, [1] * 40, 16)) for each in ([], drafters))
+    assert seconds_of(hopeless) < 1.05 * seconds_of(plain)
 
 
 def test_a_throttled_draft_is_tried_again_and_recovers():

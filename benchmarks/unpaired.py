@@ -1,0 +1,99 @@
+"""Heats for drafts that do not share the target's tokenizer."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from engines import SMALL, UNPAIRED, LlamaServer, Worker
+from heats import AUTO, Track, against, llama_drafts
+from race import Case, Contender, race
+from transformers import AutoTokenizer
+
+# Model-written. The general draft can guess little of their answers.
+HARD = {
+    "Chinese": "请解释为什么天空是蓝色的。",
+    "Chinese story": "写一个关于灯塔守护人的小故事。",
+    "Hindi": "बारिश कैसे होती है, सरल शब्दों में समझाइए।",
+    "digits": "Write 120 random digits on one line, and nothing else.",
+}
+
+
+def rendered(cases: Iterable[Case], *, thinking: bool) -> list[Case]:
+    tokenizer = AutoTokenizer.from_pretrained(UNPAIRED)
+
+    def tokens(text: str) -> list[int]:
+        chat = [{"role": "user", "content": text}]
+        settings = {"add_generation_prompt": True, "enable_thinking": thinking}
+        return tokenizer.apply_chat_template(chat, **settings)["input_ids"]
+
+    return [case._replace(prompt=tokens(case.text)) for case in cases]
+
+
+def run(track: Track, contenders: list[Contender], cases: Iterable[Case], **settings: Any) -> Any:
+    warm_up, *timed = rendered([track.tuning[0], *cases], thinking=settings.get("thinking", False))
+    return race(contenders, timed, warm_up, settings.get("count", track.count))
+
+
+def options(*, thinking: bool = False) -> dict[str, Any]:
+    """With thinking on, it samples as its generation config says."""
+    greedy = {} if thinking else {"temperature": 0}
+    return {"chat_template_kwargs": {"enable_thinking": thinking}, **greedy}
+
+
+def no_sibling(track: Track) -> Any:
+    engine, plain = track.foretell(model=UNPAIRED), "3B plain"
+    contenders = [
+        Contender(plain, engine, options()),
+        against(plain, "3B lookup", engine, options() | {"draft": ["lookup"]}),
+        against(plain, "3B default", engine, options() | AUTO),
+    ]
+    return run(track, contenders, track.cases)
+
+
+def no_sibling_thinking(track: Track) -> Any:
+    engine, plain, own = track.foretell(model=UNPAIRED), "3B thinking plain", options(thinking=True)
+    contenders = [Contender(plain, engine, own), against(plain, "3B thinking", engine, own | AUTO)]
+    return run(track, contenders, track.cases, thinking=True)
+
+
+def no_sibling_peers(track: Track) -> Any:
+    """Every setting of each peer races. Only the shortest prompts, since they read slowly."""
+    base = "3B Foretell"
+    contenders = [Contender(base, track.foretell(model=UNPAIRED), options() | AUTO)]
+    for flags in ("", "--spec-type ngram-simple", llama_drafts(3, 0.4)):
+        with suppress(RuntimeError):  # it may refuse a draft with another tokenizer
+            server = track.start(LlamaServer(track.peers, "bf16", flags, model="unpaired"))
+            contenders.append(Contender(f"3B llama.cpp {flags or 'plain'}", server, base=base))
+    engine = track.start(Worker("transformers", model=UNPAIRED, draft=SMALL))
+    for name, own in {
+        "plain": {},
+        "assistant": {"assistant": {}},
+        "lookup": {"prompt_lookup_num_tokens": 10},
+    }.items():
+        contenders.append(
+            Contender(f"3B transformers {name}", engine, own | {"do_sample": False}, base)
+        )
+    cases = sorted(track.cases, key=lambda case: len(case.prompt))[: len(track.cases) // 2]
+    return run(track, contenders, cases)
+
+
+def unrelated(track: Track) -> Any:
+    engine, plain = track.foretell(), "plain, beside GPT-2"
+    drafted = {"draft": ["openai-community/gpt2"]}
+    return track.race(Contender(plain, engine), against(plain, "drafted by GPT-2", engine, drafted))
+
+
+def hard_text(track: Track) -> Any:
+    engine, results = track.foretell(model=UNPAIRED), {}
+    for count in (track.count, 16):
+        plain = f"hard text, {count} tokens, plain"
+        drafted = against(
+            plain, f"hard text, {count} tokens", engine, options() | AUTO | {"forget": True}
+        )
+        cases = [Case(task, [], text) for task, text in HARD.items()]
+        heat = run(track, [Contender(plain, engine, options()), drafted], cases, count=count)
+        results |= heat["contenders"]
+    return heat | {"contenders": results}
+
+
+HEATS = (no_sibling, no_sibling_thinking, no_sibling_peers, unrelated, hard_text)

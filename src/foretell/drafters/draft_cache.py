@@ -1,0 +1,122 @@
+"""A draft model's KV cache for one sequence, in the draft's own tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from foretell.core.prefixes import PrefixCache
+from foretell.core.protocols import Cache, Model, Step
+from foretell.core.tree import Tree
+
+Path = tuple[int, ...]  # tokens that follow the settled ones
+
+
+@dataclass
+class Window:
+    """A cache that left out the first `start` tokens of its text, and counts them all the same."""
+
+    inner: Cache
+    start: int = 0
+
+    @property
+    def length(self) -> int:
+        return self.start + self.inner.length
+
+    @property
+    def nbytes(self) -> int:
+        return self.inner.nbytes
+
+    def reusable(self, length: int) -> int:
+        held = self.inner.reusable(max(0, length - self.start))
+        return self.start + held if held else 0
+
+    def truncate(self, length: int) -> None:
+        self.inner.truncate(length - self.start)
+
+    def fork(self, length: int) -> "Window":
+        return Window(self.inner.fork(length - self.start), self.start)
+
+
+class DraftCache:
+    """It may lag behind `settled`, the tokens that no guess can change, and catches up when needed.
+
+    During a round it also holds a tree of paths that follow them.
+    """
+
+    def __init__(self, model: Model, prefixes: PrefixCache[Window], settled: Sequence[int]) -> None:
+        self._model = model
+        self._prefixes = prefixes
+        self._settled = list(settled)
+        self._prompt_length = len(settled)
+        self._window = prefixes.acquire(settled)
+        self._pending: dict[Path, int] = {}  # each path's place among the pending nodes
+
+    @property
+    def lag(self) -> int:
+        """Settled tokens that have not been run."""
+        return 0 if self._pending else len(self._settled) - self._window.length
+
+    @property
+    def span(self) -> int:
+        """Settled tokens that the draft sees, once it has caught up."""
+        return len(self._settled) - self._window.start
+
+    @property
+    def length(self) -> int:
+        """All the settled tokens."""
+        return len(self._settled)
+
+    @property
+    def drafting(self) -> bool:
+        return bool(self._pending)
+
+    def restart(self, span: int) -> None:
+        """Forget all, and see only the last `span` tokens."""
+        self._window.inner.truncate(0)
+        self._window.start = max(0, len(self._settled) - span)
+
+    def prefill(self, count: int) -> None:
+        """Run and keep the next `count` settled tokens."""
+        self._model.forward([Step(self._window.inner, Tree.chain(self._lagging(count)), 0)])
+        self._window.inner.keep(range(count))
+        self._checkpoint()
+
+    def step(self, paths: Iterable[Path]) -> tuple[Step, list[Path]]:
+        """What runs the lagging tokens and these paths, and the path of each row that it scores."""
+        chain = Tree.chain(self._lagging(self.lag))
+        self._pending.setdefault((), len(chain) - 1)
+        tokens, parents, scored = list(chain.tokens), list(chain.parents), []
+        for path in paths:
+            known = next(end for end in range(len(path), -1, -1) if path[:end] in self._pending)
+            for end in range(known + 1, len(path) + 1):
+                tokens.append(self._readable(path[end - 1]))
+                parents.append(self._pending[path[: end - 1]])
+                self._pending[path[:end]] = self._pending[()] + len(self._pending)
+                scored.append(path[:end])
+        return Step(self._window.inner, Tree(tuple(tokens), tuple(parents)), len(scored)), scored
+
+    def settle(self, tokens: Sequence[int]) -> None:
+        """End a round in which these tokens became settled. Those that were run are kept."""
+        if self._pending:
+            paths = (tuple(tokens[:end]) for end in range(1, len(tokens) + 1))
+            run = [self._pending[path] for path in paths if path in self._pending]
+            self._window.inner.keep([*range(self._pending[()] + 1), *run])
+            self._pending = {}
+            self._checkpoint()
+        self._settled += tokens
+
+    def release(self) -> None:
+        self._prefixes.release(self._settled, self._window)
+
+    def _checkpoint(self) -> None:
+        """Once, at the prompt's end, from which a later turn is likeliest to go on."""
+        if 0 < self._prompt_length <= self._window.length:
+            self._window.inner.checkpoint()
+            self._prompt_length = 0
+
+    def _lagging(self, count: int) -> list[int]:
+        begin = self._window.length
+        return [self._readable(token) for token in self._settled[begin : begin + count]]
+
+    def _readable(self, token: int) -> int:
+        """The target's output layer may be padded with ids that the draft lacks."""
+        return token if token < self._model.vocab_size else 0
