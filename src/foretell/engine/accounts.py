@@ -23,14 +23,12 @@ class Account:
 
 class Accounts(dict[Drafter, Account]):
     def __init__(self, drafters: Sequence[Drafter]) -> None:
-        self._models = models = [
-            drafter for drafter in drafters if isinstance(drafter, ModelDrafter)
-        ]
+        self._models = [drafter for drafter in drafters if isinstance(drafter, ModelDrafter)]
         for drafter in drafters:
-            if drafter in models:
-                self[drafter] = Account(tuning.MODEL_ALLOWANCE / len(models))
+            if drafter in self._models:
+                self[drafter] = Account(tuning.MODEL_ALLOWANCE / len(self._models))
             else:  # it has half of the models' too, if there are none
-                spare = 0 if models else tuning.MODEL_ALLOWANCE / 2
+                spare = 0 if self._models else tuning.MODEL_ALLOWANCE / 2
                 self[drafter] = Account(tuning.LOOKUP_ALLOWANCE + spare)
         self._owners = {source: self[drafter] for drafter in drafters for source in drafter.sources}
 
@@ -41,9 +39,7 @@ class Accounts(dict[Drafter, Account]):
                 gain = pass_seconds * (node in proposal.reached) - row_seconds
                 for source in node.votes.keys() & self._owners.keys():
                     self._owners[source].seconds += gain / len(node.votes)
+        right = {source for node in proposal.reached for source in node.votes}
         for drafter in self._models:
             if drafter.has_guessed(proposal.context):
-                right = any(
-                    source in n.votes for n in proposal.reached for source in drafter.sources
-                )
-                self[drafter].lead += 2 if right else -1
+                self[drafter].lead += -1 if right.isdisjoint(drafter.sources) else 2

@@ -13,6 +13,7 @@ from foretell.core.tree import Tree
 from foretell.drafters.proposal import Node, Proposal
 from foretell.engine.generation import Generation
 from foretell.engine.policy import Policy
+from foretell.engine.prices import Prices
 from foretell.engine.verify import walk
 
 
@@ -29,7 +30,8 @@ class Loop:
     def __init__(self, target: Model, prefixes: PrefixCache[Cache]) -> None:
         self.prefixes = prefixes
         self._target = target
-        self._policy = Policy(takes_trees=target.takes_trees)
+        self._prices = Prices()
+        self._policy = Policy(self._prices, takes_trees=target.takes_trees)
         self._caches: dict[Generation, Cache] = {}
 
     def run_round(self, batch: Sequence[Generation]) -> None:
@@ -37,12 +39,12 @@ class Loop:
         turns = self._turns(batch)
         decoding = [turn for turn in turns if turn.generation.decoding]
 
-        self._policy.begin(sum(len(t.known) for t in turns), [t.cache.length for t in turns])
+        self._prices.begin(sum(len(t.known) for t in turns), [t.cache.length for t in turns])
         chosen = self._policy.draft({t.proposal: t.generation for t in decoding if t.proposal})
 
         drafted = time.perf_counter()
         outputs = self._target.forward([_lay_out(turn, chosen) for turn in turns])
-        self._policy.record_pass(len(chosen), time.perf_counter() - drafted)
+        self._prices.record_pass(len(chosen), time.perf_counter() - drafted)
 
         for turn, logits in zip(turns, outputs, strict=True):
             self._finish_turn(turn, logits)
@@ -55,7 +57,7 @@ class Loop:
                 turn.generation.tally.prefill_seconds += seconds
         if len(decoding) == len(turns):
             expected = len(turns) + sum(node.chance for node in chosen)
-            self._policy.record_round(expected, seconds)
+            self._prices.record_round(expected, seconds)
 
     def release(self, generation: Generation) -> None:
         """Free what it holds, at any point. It can run again, from its tokens so far."""
@@ -86,7 +88,7 @@ class Loop:
             if not generation.decoding:
                 if cache.length < generation.shared_length:
                     count = generation.shared_length - cache.length
-                room = self._policy.prompt_rows(cache.length) if room is None else room
+                room = self._prices.prompt_rows(cache.length) if room is None else room
                 # A prompt that is scored leaves its last token to a round of its own.
                 count = min(count - (generation.request.score_prompt and count > 1), room)
                 room -= count

@@ -1,0 +1,78 @@
+"""What the target's passes cost, and what time is worth, as measured so far."""
+
+from collections.abc import Sequence
+
+from foretell.core import tuning
+from foretell.core.costs import CostModel
+from foretell.drafters.drafter import Drafter
+from foretell.engine.generation import Generation
+
+
+def prefill_row_seconds(costs: CostModel) -> float:
+    rows = max(tuning.CHUNK_ROWS[1], min(costs.most_rows, tuning.CHUNK_ROWS[-1]))
+    return costs.seconds(rows, [0]) / rows
+
+
+class Prices:
+    """Each round calls `begin`, then `record_pass` and `record_round`."""
+
+    def __init__(self) -> None:
+        self.costs = CostModel()
+        self.round = 0
+        self._speedups: dict[int, float] = {}  # recently, over plain decoding, by batch size
+        self._answer_tokens = float(tuning.TOKENS_AHEAD)  # in recent answers
+        self.begin(1, [0])
+
+    def begin(self, rows: int, contexts: Sequence[int]) -> None:
+        """A round that has `rows` before any draft, over caches of these lengths."""
+        self.round += 1
+        self.rows = rows
+        self.contexts = contexts
+        self.row_seconds = 0.0  # what each drafted row added to the pass
+        self._set_prices()
+
+    def prompt_rows(self, context: int) -> int:
+        """The size of the next chunk of prompt."""
+        sizes = tuning.CHUNK_ROWS
+        if self.costs.most_rows < sizes[0]:
+            # One row and then a few show what a pass and a row cost, before any draft is priced.
+            return sizes[1] if self.costs.most_rows else 1
+        seconds = self.costs.curve(1, sizes[-1], [context])
+        limit = max(tuning.CHUNK_SECONDS, tuning.CHUNK_PASSES * seconds[0])
+        return max((size for size in sizes if seconds[size - 1] <= limit), default=sizes[0])
+
+    def balance(self, generation: Generation, drafter: Drafter) -> float:
+        """Seconds that a drafter may still lose in this request."""
+        if drafter.fixed:
+            return float("inf")
+        context, account = generation.context, generation.accounts[drafter]
+        written = len(context.tokens) - context.prompt_length
+        expected = min(self._answer_tokens, generation.request.max_tokens)
+        tokens = min(max(written, expected), written + tuning.TOKENS_AHEAD)
+        prefill = generation.tally.prefill_seconds + generation.unread * self._prompt_row_seconds
+        plain = prefill + tokens * self.pass_seconds
+        return account.allowance * plain + account.credit * self.pass_seconds + account.seconds
+
+    def record_pass(self, drafted: int, seconds: float) -> None:
+        """Drafters pay the price at which their rows were chosen: a surprise is not their fault."""
+        curve = self.costs.curve(self.rows, drafted, self.contexts)
+        self.row_seconds = float(curve[-1] - curve[0]) / max(1, drafted)
+        self.costs.record(self.rows + drafted, self.contexts, seconds)
+        self._set_prices()
+
+    def record_round(self, expected_tokens: float, seconds: float) -> None:
+        """For rounds without prompts. Expected tokens are far less noisy than real ones."""
+        batch = len(self.contexts)
+        speedup = self._speedups.get(batch, 1.0)
+        passes = seconds / self.costs.seconds(batch, self.contexts)
+        error = (expected_tokens / batch - speedup * passes) / max(1.0, passes)
+        self._speedups[batch] = max(1.0, speedup + error / tuning.MEMORY_ROUNDS)
+
+    def record_answer(self, tokens: int) -> None:
+        self._answer_tokens += (tokens - self._answer_tokens) / tuning.MEMORY_ANSWERS
+
+    def _set_prices(self) -> None:
+        batch = len(self.contexts)
+        self.pass_seconds = self.costs.seconds(batch, self.contexts) / batch  # for each token
+        self.rate = self._speedups.get(batch, 1.0) / self.pass_seconds  # tokens a second
+        self._prompt_row_seconds = prefill_row_seconds(self.costs)
