@@ -61,7 +61,10 @@ class Worker(Engine):
 
     def run(self, prompt: list[int], count: int, options: Mapping[str, Any]) -> Answer:
         print(json.dumps([prompt, count, options]), file=self.process.stdin, flush=True)
-        return Answer(*json.loads(self.process.stdout.readline()))
+        answer = json.loads(self.process.stdout.readline())
+        if isinstance(answer, str):
+            raise RuntimeError(answer)
+        return Answer(*answer)
 
 
 def free_port() -> int:

@@ -4,6 +4,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,12 +46,17 @@ def race(
 ) -> dict[str, Any]:
     processor, bandwidths = new_processor(THREADS), []
     for contender in contenders:
-        contender.run(warm_up, min(24, count // 2))
+        with suppress(RuntimeError):
+            contender.run(warm_up, min(24, count // 2))
     for number, case in enumerate(cases, 1):
         print(f"prompt {number} of {len(cases)}", file=sys.stderr, flush=True)
         first = number % len(contenders)  # so that none always follows the bandwidth probe
         for contender in (*contenders[first:], *contenders[:first]):
-            contender.answers.append(contender.run(case, count))
+            try:
+                contender.answers.append(contender.run(case, count))
+            except RuntimeError as error:
+                print(f"{contender.name} fails, and drops out: {error}", file=sys.stderr)
+                contenders = [each for each in contenders if each is not contender]
         bandwidths.append(processor.bandwidth(512 << 20, 6))
     return {
         "bandwidth": statistics.median(bandwidths),

@@ -1,11 +1,10 @@
 """Heats for drafts that do not share the target's tokenizer."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 from engines import SMALL, UNPAIRED, LlamaServer, Worker
-from heats import AUTO, Track, against, llama_drafts
+from heats import AUTO, Track, against
 from race import Case, Contender, race
 from transformers import AutoTokenizer
 
@@ -56,25 +55,34 @@ def no_sibling_thinking(track: Track) -> Any:
     return run(track, contenders, track.cases, thinking=True)
 
 
-def no_sibling_peers(track: Track) -> Any:
-    """Every setting of each peer races. Only the shortest prompts, since they read slowly."""
-    base = "3B Foretell"
+def shortest(track: Track, count: int) -> list[Case]:
+    """The peers read a prompt slowly."""
+    return sorted(track.cases, key=lambda case: len(case.prompt))[:count]
+
+
+def no_sibling_llama(track: Track) -> Any:
+    """llama.cpp refuses a draft with another tokenizer. Both of its other settings race."""
+    base = "3B, beside llama.cpp"
     contenders = [Contender(base, track.foretell(model=UNPAIRED), options() | AUTO)]
-    for flags in ("", "--spec-type ngram-simple", llama_drafts(3, 0.4)):
-        with suppress(RuntimeError):  # it may refuse a draft with another tokenizer
-            server = track.start(LlamaServer(track.peers, "bf16", flags, model="unpaired"))
-            contenders.append(Contender(f"3B llama.cpp {flags or 'plain'}", server, base=base))
+    for flags in ("", "--spec-type ngram-simple"):
+        server = track.start(LlamaServer(track.peers, "bf16", flags, model="unpaired"))
+        contenders.append(Contender(f"3B llama.cpp {flags or 'plain'}", server, base=base))
+    return run(track, contenders, shortest(track, len(track.cases) // 2))
+
+
+def no_sibling_transformers(track: Track) -> Any:
+    base = "3B, beside transformers"
+    contenders = [Contender(base, track.foretell(model=UNPAIRED), options() | AUTO)]
     engine = track.start(Worker("transformers", model=UNPAIRED, draft=SMALL))
-    for name, own in {
+    settings = {
         "plain": {},
         "assistant": {"assistant": {}},
         "lookup": {"prompt_lookup_num_tokens": 10},
-    }.items():
-        contenders.append(
-            Contender(f"3B transformers {name}", engine, own | {"do_sample": False}, base)
-        )
-    cases = sorted(track.cases, key=lambda case: len(case.prompt))[: len(track.cases) // 2]
-    return run(track, contenders, cases)
+    }
+    for name, own in settings.items():
+        greedy = own | {"do_sample": False}
+        contenders.append(Contender(f"3B transformers {name}", engine, greedy, base))
+    return run(track, contenders, shortest(track, len(track.cases) // 6))
 
 
 def unrelated(track: Track) -> Any:
@@ -96,4 +104,11 @@ def hard_text(track: Track) -> Any:
     return heat | {"contenders": results}
 
 
-HEATS = (no_sibling, no_sibling_thinking, no_sibling_peers, unrelated, hard_text)
+HEATS = (
+    no_sibling,
+    no_sibling_thinking,
+    no_sibling_llama,
+    no_sibling_transformers,
+    unrelated,
+    hard_text,
+)

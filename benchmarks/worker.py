@@ -2,7 +2,7 @@
 
     python worker.py KIND SETTINGS
 
-An answer has the new tokens and the seconds to the first of them and to the last.
+An answer has the new tokens and the seconds to the first of them and to the last, or is an error.
 """
 
 import json
@@ -108,7 +108,11 @@ def main() -> None:
     kinds = {kind.__name__: kind for kind in (foretell, openvino, transformers)}
     run = kinds[sys.argv[1]](**json.loads(sys.argv[2]))
     for line in sys.stdin:
-        print(json.dumps(run(*json.loads(line))), file=answers, flush=True)
+        try:
+            answer = run(*json.loads(line))
+        except RuntimeError as error:  # as transformers' drafts with another tokenizer can raise
+            answer = str(error)
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -204,6 +204,13 @@ def test_auto_takes_the_first_draft_that_can_be_had(target, draft, tmp_path, mon
     assert choice(str(tmp_path)) == "lookup"
 
 
+def test_closing_frees_the_drafts_weights_at_once(target, draft):
+    with foretell.load(target, draft=draft) as llm:
+        llm.generate("a", max_tokens=5)
+        model = weakref.ref(llm._runtime.teams.loaded(DraftModel(draft)).model)
+    assert model() is None
+
+
 def test_the_drafters_made_for_one_call_are_freed(llm, draft):
     def run(gamma):
         llm.generate("a", max_tokens=3, draft=DraftModel(draft, gamma=gamma))

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 
 import foretell
 from foretell import ForetellError
+from foretell.api.models import Source
 
 import tiny
 
@@ -124,6 +125,19 @@ def test_what_transformers_cached_loads_without_the_hub(hub, target, monkeypatch
     assert not hub.closing.is_set()
     timer.cancel()
     assert ("limiting the rate" in caplog.text) == (mood == "limited")
+
+
+def test_an_automatic_draft_is_announced_and_never_waited_for(hub, target, monkeypatch, caplog):
+    caplog.set_level("INFO", "foretell")
+    monkeypatch.setattr(Source, "draft_candidates", lambda _: [(NAME, 1e8)])
+    with monkeypatch.context() as impatient:
+        impatient.setattr("foretell.checkpoints.hub._PATIENCE_SECONDS", 0.3)
+        hub.mood = "stalled"
+        assert foretell.load(target).draft == "lookup"
+    assert "Downloading" not in caplog.text
+    hub.mood = "well"
+    assert foretell.load(target).draft == f"{NAME}+lookup"
+    assert f"Downloading {NAME} (0.2 GB)" in caplog.text
 
 
 def test_a_rate_limit_with_nothing_cached_is_named(hub):

@@ -4,7 +4,7 @@ import pytest
 from foretell.drafters.calibration import Source
 from foretell.drafters.copying import CopyDrafter
 from foretell.drafters.lookup import LookupDrafter
-from foretell.drafters.model import ModelDrafter
+from foretell.drafters.model import LoadedDraft, ModelDrafter
 from foretell.drafters.prediction import PredictionDrafter
 from foretell.drafters.proposal import Proposal, Vote
 from foretell.drafters.suffixes import SuffixIndex
@@ -108,6 +108,17 @@ def test_a_confidence_gate_ends_the_chain_but_drafts_at_least_one():
         return len(paths(propose(drafter, [0] * tokens)))
 
     assert [length(2), length(5), length(6)] == [4, 1, 1]
+
+
+@pytest.mark.parametrize("context", [1000, 100], ids=["whole", "window"])
+def test_a_draft_reads_only_the_new_tokens_of_a_second_turn(context):
+    model = FakeModel(context=context)
+    drafters = [ModelDrafter(LoadedDraft(model, 0.02, None), gamma=2)]
+    loop, prompt = new_loop(FakeModel()), [token % SIZE for token in range(500)]
+    first = finish(loop, new_generation(drafters, prompt, 10))
+    model.passes.clear()
+    finish(loop, new_generation(drafters, [*prompt, *first.tokens, 1, 2, 3], 4))
+    assert 0 < sum(model.passes) < 15
 
 
 def test_drafters_that_agree_share_a_node_and_raise_its_chance():

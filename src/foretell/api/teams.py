@@ -114,9 +114,10 @@ class Teams:
 
     def _first_that_loads(self) -> list[DraftModel]:
         for name, parameters in self._models.source.draft_candidates():
-            if not os.path.isdir(name) and not hub.is_cached(name):
-                log.info("Downloading %s (about %.1f GB) as the draft", name, 2 * parameters / 1e9)
             try:
+                if not os.path.isdir(name) and not hub.is_cached(name):
+                    hub.check_reachable(name)
+                    log.info("Downloading %s (%.1f GB) as the draft", name, 2 * parameters / 1e9)
                 self.loaded(DraftModel(name))
             except ForetellError as error:
                 log.warning("Drafting without %s: %s", name, error)

@@ -53,6 +53,12 @@ def snapshot(name: str, revision: str | None) -> Path:
             return cached
 
 
+def check_reachable(name: str) -> None:
+    """For a download that is optional, and so must not hold up a cached model."""
+    with _reported(name, name, None):
+        _in_background(lambda: _refresh(name, None, None)).result(_PATIENCE_SECONDS)
+
+
 def cached_snapshot(name: str, revision: str | None = None) -> Path | None:
     """Whatever library filled it, and however few of the repository's files it took."""
     found = (huggingface_hub.try_to_load_from_cache(name, f, revision=revision) for f in _CONFIGS)

@@ -31,7 +31,8 @@ class LoadedDraft:
     view: Callable[[Context], View] = SameTokens
 
     def __post_init__(self) -> None:
-        self.prefixes = PrefixCache(lambda: Window(self.model.new_cache()), self.cache_bytes)
+        model = self.model  # a cycle through `self` would keep the weights after closing
+        self.prefixes = PrefixCache(lambda: Window(model.new_cache()), self.cache_bytes)
 
     @property
     def shares_tokens(self) -> bool:

@@ -50,7 +50,8 @@ class Tokenizer:
             inner = AutoTokenizer.from_pretrained(
                 own.path, config=config, trust_remote_code=False, mistral_format=False
             )
-            inner.chat_template = (adapter and _templates_in(adapter)) or _templates_in(folder)
+            tuned = _templates_in(adapter) if adapter else None
+            inner.chat_template = tuned or _templates_in(folder) or inner.chat_template
         return Tokenizer(folder.name, inner)
 
     @property
