@@ -25,6 +25,10 @@ when a loss is only bad luck."""
 PREFILL_SHARE = 0.9
 """Share of its balance that a draft may spend on the prompt. The rest pays for first guesses."""
 
+HEAD_SHARE = 0.5
+"""Share of a draft's window that is the start of a text too long for it. The instructions are
+there, and so is most of what a summary copies."""
+
 LEAST_WINDOW = 48
 """Tokens. A draft that can afford to read fewer would guess too badly to be judged."""
 

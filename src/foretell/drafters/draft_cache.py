@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from foretell.core import tuning
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Cache, Model, Step
 from foretell.core.tree import Tree
@@ -12,28 +13,33 @@ Path = tuple[int, ...]  # tokens that follow the settled ones
 
 @dataclass
 class Window:
-    """A cache that left out the first `start` tokens of its text, and counts them all the same."""
+    """A cache that left out a gap in its text, and counts those tokens all the same."""
 
     inner: Cache
-    start: int = 0
+    gap: range = range(0)
 
     @property
     def length(self) -> int:
-        return self.start + self.inner.length
+        held = self.inner.length
+        return held + len(self.gap) if held >= self.gap.start else held
 
     @property
     def nbytes(self) -> int:
         return self.inner.nbytes
 
     def reusable(self, length: int) -> int:
-        held = self.inner.reusable(max(0, length - self.start))
-        return self.start + held if held else 0
+        held = self.inner.reusable(self._held(length))
+        return held + len(self.gap) if held > self.gap.start else held
 
     def truncate(self, length: int) -> None:
-        self.inner.truncate(length - self.start)
+        self.inner.truncate(self._held(length))
 
     def fork(self, length: int) -> "Window":
-        return Window(self.inner.fork(length - self.start), self.start)
+        gap = self.gap if length > self.gap.start else range(0)
+        return Window(self.inner.fork(self._held(length)), gap)
+
+    def _held(self, length: int) -> int:
+        return min(length, self.gap.start) + max(0, length - self.gap.stop)
 
 
 class DraftCache:
@@ -53,12 +59,12 @@ class DraftCache:
     @property
     def lag(self) -> int:
         """Settled tokens that have not been run."""
-        return 0 if self._pending else len(self._settled) - self._window.length
+        return 0 if self._pending else self.span - self._window.inner.length
 
     @property
     def span(self) -> int:
         """Settled tokens that the draft sees, once it has caught up."""
-        return len(self._settled) - self._window.start
+        return len(self._settled) - len(self._window.gap)
 
     @property
     def length(self) -> int:
@@ -70,9 +76,10 @@ class DraftCache:
         return bool(self._pending)
 
     def restart(self, span: int) -> None:
-        """Forget all, and see only the last `span` tokens."""
+        """Forget all, and see only `span` tokens: some from the start, and the rest from the end."""
         self._window.inner.truncate(0)
-        self._window.start = max(0, len(self._settled) - span)
+        head = int(tuning.HEAD_SHARE * span)
+        self._window.gap = range(head, head + max(0, len(self._settled) - span))
 
     def prefill(self, count: int) -> None:
         """Run and keep the next `count` settled tokens."""
@@ -114,8 +121,9 @@ class DraftCache:
             self._prompt_length = 0
 
     def _lagging(self, count: int) -> list[int]:
-        begin = self._window.length
-        return [self._readable(token) for token in self._settled[begin : begin + count]]
+        begin, gap = self._window.inner.length, self._window.gap
+        places = (at + len(gap) * (at >= gap.start) for at in range(begin, begin + count))
+        return [self._readable(self._settled[at]) for at in places]
 
     def _readable(self, token: int) -> int:
         """The target's output layer may be padded with ids that the draft lacks."""
