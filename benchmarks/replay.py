@@ -64,6 +64,9 @@ class Cache:
     def reusable(self, length: int) -> int:
         return length
 
+    def growth(self, length: int) -> int:
+        return 0
+
     def checkpoint(self) -> None:
         pass
 
@@ -83,7 +86,10 @@ class Simulated:
     context: int
     weight_bytes: int
     is_draft: bool
-    backend, device, takes_trees = "native", "cpu", True
+    backend, device, takes_trees, cache_bytes = "native", "cpu", True, 0
+
+    def free_memory(self) -> int:
+        return 1 << 40
 
     def new_cache(self) -> Cache:
         return Cache()

@@ -9,6 +9,15 @@ Cache::Cache(std::shared_ptr<Processor> processor, std::shared_ptr<const States>
   for (const auto& state : *this->blank) states_.push_back(state->fork(0));
 }
 
+size_t Cache::growth(int length) const {
+  require(length <= kLargestSize, "the sequence is too long");
+  std::lock_guard lock(processor->mutex);
+  int begin = length_ + pending_;
+  size_t bytes = 0;
+  for (const auto& state : states_) bytes += length > begin ? state->growth(begin, length) : 0;
+  return bytes;
+}
+
 void Cache::keep(const std::vector<int>& path) {
   std::lock_guard lock(processor->mutex);
   for (size_t i = 0; i < path.size(); ++i) {

@@ -17,6 +17,10 @@ class State {
   virtual ~State() = default;
 
   virtual size_t bytes() const = 0;
+  // What this state and all that were forked from one empty state hold. Shared memory counts once.
+  virtual size_t total_bytes() const = 0;
+  // The most bytes that filling slots [begin, end), over any number of passes, would add to that.
+  virtual size_t growth(int begin, int end) const = 0;
   // Makes room for the pending nodes in slots [begin, end).
   virtual void reserve(int begin, int end) = 0;
   // Puts a path of the pending nodes after the `length` kept tokens. A truncate follows.
@@ -41,6 +45,8 @@ class Cache {
   int pending() const { return pending_; }
   size_t bytes() const { return bytes_; }
 
+  // The most bytes that it would allocate to hold `length` tokens and pending nodes.
+  size_t growth(int length) const;
   // Keeps a path of pending nodes, from a root downwards, and drops the other pending nodes.
   void keep(const std::vector<int>& path);
   // The most tokens, up to `length`, that truncate() and fork() accept.

@@ -180,6 +180,12 @@ void Decoder::admit(const FeedForward& settings) {
   admit(block);
 }
 
+size_t Decoder::cache_bytes() const {
+  size_t bytes = 0;
+  for (const auto& state : *blank_) bytes += state->total_bytes();
+  return bytes;
+}
+
 Outputs Decoder::forward(const std::vector<Step>& steps, const Inputs& inputs) {
   std::set<const Cache*> caches;
   size_t nodes = 0;

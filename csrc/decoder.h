@@ -63,6 +63,8 @@ class Decoder {
   int side_width() const { return side_ ? side_->projection.outputs() : 0; }
   int vocabulary() const { return output_.projection.outputs(); }
   std::unique_ptr<Cache> new_cache() const { return std::make_unique<Cache>(processor_, blank_); }
+  // What all its caches hold. Memory that they share counts once.
+  size_t cache_bytes() const;
 
   // Runs the steps' nodes, and leaves them pending in their caches.
   Outputs forward(const std::vector<Step>&, const Inputs&);

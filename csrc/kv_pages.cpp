@@ -11,6 +11,8 @@ namespace {
 // Pages kept behind a window: at least 64 tokens can then be taken back, which covers the end of a
 // prompt or an answer that a chat template writes differently in the next turn.
 constexpr int kRollbackPages = 2;
+// Pages that one pass over a chunk of prompt may touch.
+constexpr int kPassPages = 4;
 
 int pages_for(int slots) { return round_up(slots, kPage) / kPage; }
 
@@ -48,8 +50,17 @@ Head KVPages::head(int index) const {
   return head;
 }
 
-size_t KVPages::bytes() const {
-  return page_bytes_ * (pages_.size() - std::count(pages_.begin(), pages_.end(), nullptr));
+size_t KVPages::bytes() const { return page_bytes_ * pages_held(); }
+
+size_t KVPages::growth(int begin, int end) const {
+  int fresh = 0;
+  for (int page = begin / kPage; page < pages_for(end); ++page) {
+    fresh += page >= int(pages_.size()) || pages_[page].use_count() != 1;
+  }
+  if (!window) return page_bytes_ * fresh;
+  // Pages are freed behind the window as it moves.
+  int unfilled = std::max(0, pages_for(window) + kRollbackPages - pages_held());
+  return page_bytes_ * std::min(fresh, unfilled + kPassPages);
 }
 
 void KVPages::reserve(int begin, int end) {
@@ -58,7 +69,7 @@ void KVPages::reserve(int begin, int end) {
   pages_.resize(count);
   for (int page = begin / kPage; page < pages_for(end); ++page) {
     if (pages_[page].use_count() == 1) continue;
-    auto fresh = std::make_shared<Buffer>(page_bytes_);
+    auto fresh = std::make_shared<Page>(page_bytes_, live_pages_);
     if (pages_[page]) std::memcpy(fresh->data(), pages_[page]->data(), page_bytes_);
     addresses_[page] = fresh->data();
     pages_[page] = std::move(fresh);
@@ -110,6 +121,10 @@ std::unique_ptr<State> KVPages::fork(int length) const {
   copy->addresses_.resize(pages_for(length));
   copy->checkpoints_.clear();
   return copy;
+}
+
+int KVPages::pages_held() const {
+  return int(pages_.size() - std::count(pages_.begin(), pages_.end(), nullptr));
 }
 
 int KVPages::first_needed(int length) const {

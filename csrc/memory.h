@@ -7,6 +7,13 @@
 #include <new>
 #include <utility>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size)
+#endif
+
 namespace foretell {
 
 class Buffer {
@@ -23,6 +30,8 @@ class Buffer {
       madvise(data_, size, MADV_HUGEPAGE);
     }
 #endif
+    ASAN_POISON_MEMORY_REGION(mapped_, span());
+    ASAN_UNPOISON_MEMORY_REGION(data_, size);
   }
 
   Buffer(Buffer&& other) noexcept { *this = std::move(other); }
@@ -35,7 +44,9 @@ class Buffer {
   }
 
   ~Buffer() {
-    if (mapped_) munmap(mapped_, span());
+    if (!mapped_) return;
+    ASAN_UNPOISON_MEMORY_REGION(mapped_, span());
+    munmap(mapped_, span());
   }
 
   uint8_t* data() const { return data_; }
@@ -50,8 +61,10 @@ class Buffer {
 
  private:
   static constexpr size_t kHugePage = 2 << 20;
+  static constexpr size_t kGuard =
+      64;  // bytes past the end, in which AddressSanitizer sees overruns
 
-  size_t span() const { return size_ + (size_ >= kHugePage ? kHugePage : 1); }
+  size_t span() const { return size_ + (size_ >= kHugePage ? kHugePage : kGuard); }
 
   uint8_t *mapped_ = nullptr, *data_ = nullptr;
   size_t size_ = 0;

@@ -183,6 +183,7 @@ NB_MODULE(_core, module) {
       .def_prop_ro("length", &Cache::length)
       .def_prop_ro("pending", &Cache::pending)
       .def_prop_ro("nbytes", &Cache::bytes)
+      .def("growth", &Cache::growth, "length"_a, Released())
       .def("keep", &Cache::keep, "path"_a, Released())
       .def("reusable", &Cache::reusable, "length"_a, Released())
       .def("checkpoint", &Cache::checkpoint, Released())
@@ -195,6 +196,7 @@ NB_MODULE(_core, module) {
                     Output>(),
            "processor"_a, "side"_a.none(), "layers"_a, "output"_a)
       .def("new_cache", &Decoder::new_cache)
+      .def_prop_ro("cache_bytes", &Decoder::cache_bytes)
       .def("forward", forward, "steps"_a, "hidden"_a, "side"_a = nb::none(),
            "taps"_a = std::vector<int>());
 }

@@ -3,11 +3,13 @@
 import itertools
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from weakref import WeakSet
 
 import numpy as np
 
 from foretell.backends.native.logits import NativeLogits
 from foretell.backends.native.model import new_processor
+from foretell.core.budget import Budget
 from foretell.core.prefixes import PrefixCache
 from foretell.drafters.calibration import Source
 from foretell.drafters.drafter import Drafter
@@ -37,21 +39,32 @@ def reciting(text):
     return lambda history: 10 * np.eye(SIZE)[text[len(history) % len(text)]]
 
 
-@dataclass
+@dataclass(eq=False)
 class FakeCache:
+    """A token takes one byte."""
+
     tokens: list = field(default_factory=list)
     paths: list = field(default_factory=list)  # for each pending node, its tokens from a root
+    live: WeakSet = field(default_factory=WeakSet)  # all the caches of its model
+
+    def __post_init__(self):
+        self.live.add(self)
 
     @property
     def length(self):
         return len(self.tokens)
 
-    nbytes = length
+    @property
+    def nbytes(self):
+        return self.length + len(self.paths)
+
+    def growth(self, length):
+        return max(0, length - self.nbytes)
 
     def keep(self, path):
         kept = [self.paths[node][-1] for node in path]
         assert [self.paths[node] for node in path] == [kept[: i + 1] for i in range(len(kept))]
-        self.tokens, self.paths = self.tokens + kept, []
+        self.tokens[:], self.paths = self.tokens + kept, []
 
     def reusable(self, length):
         return length
@@ -61,10 +74,10 @@ class FakeCache:
 
     def truncate(self, length):
         assert length <= self.length
-        self.tokens, self.paths = self.tokens[:length], []
+        self.tokens[:], self.paths = self.tokens[:length], []
 
     def fork(self, length):
-        return FakeCache(self.tokens[:length])
+        return FakeCache(self.tokens[:length], live=self.live)
 
 
 @dataclass
@@ -75,13 +88,21 @@ class FakeModel:
     takes_trees: bool = True
     weight_bytes: int = 1
     passes: list = field(default_factory=list)  # the rows of each
-    caches: list = field(default_factory=list)
+    live: WeakSet = field(default_factory=WeakSet)  # its caches
+    texts: list = field(default_factory=list)  # the tokens that each new cache comes to hold
     seconds: float = 0.1  # of a pass, on CLOCK
     free_rows: int = 16
 
+    @property
+    def cache_bytes(self):
+        return sum(cache.nbytes for cache in self.live)
+
+    def free_memory(self):
+        return 1 << 40
+
     def new_cache(self):
-        self.caches.append(FakeCache())
-        return self.caches[-1]
+        self.texts.append([])
+        return FakeCache(self.texts[-1], live=self.live)
 
     def forward(self, steps):
         self.passes.append(sum(len(step.tree) for step in steps))
@@ -130,14 +151,14 @@ class Scripted(Drafter):
             proposal.required.setdefault(self.sources[0], []).append(node)
 
 
-def drafting(model, size=0.02, **settings):
+def drafting(model, size=0.02, budget=None, **settings):
     """`size` is its cost over a default target's."""
     model.seconds = 0.1 * size
-    return ModelDrafter(LoadedDraft(model, size, 0), **settings)
+    return ModelDrafter(LoadedDraft(model, size, 0, budget or Budget()), **settings)
 
 
-def new_loop(target):
-    return Loop(target, PrefixCache(target.new_cache, 0))
+def new_loop(target, budget=None, prefix_bytes=0):
+    return Loop(target, PrefixCache(target.new_cache, prefix_bytes), budget or Budget())
 
 
 def new_generation(drafters, prompt=(1, 2, 3), max_tokens=30, vocab_size=SIZE, **settings):
@@ -148,13 +169,21 @@ def new_generation(drafters, prompt=(1, 2, 3), max_tokens=30, vocab_size=SIZE, *
 def finish(loop, generation):
     while not generation.finish_reason:
         loop.run_round([generation])
-    loop.release(generation)
+        if generation.error:
+            raise generation.error
+    loop.caches.release(generation)
     return generation.take_piece().result
 
 
 def generate(target, *drafters, **settings):
     generation = new_generation(drafters, vocab_size=target.vocab_size, **settings)
     return finish(new_loop(target), generation)
+
+
+def result_of(scheduler, job):
+    while not (piece := scheduler.receive(job)).result:
+        pass
+    return piece.result
 
 
 def outcome(result):

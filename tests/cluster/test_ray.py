@@ -92,6 +92,8 @@ def test_two_replicas_give_one_text_and_outlive_the_loss_of_one(cluster, llm, ta
             processes = psutil.Process(head.pid).children(recursive=True)
             sockets = (socket for each in processes for socket in each.net_connections("tcp"))
             assert all(socket.laddr.ip.endswith(("127.0.0.1", "::1")) for socket in sockets)
+            elsewhere = foretell("serve", "-m", target, "--port", 0, stderr=subprocess.PIPE)
+            assert "already running at 127.0.0.1" in elsewhere.communicate(timeout=120)[1]
             victim, _ = (p for p in processes if p.name().startswith("ray::ServeRepl"))
             victim.kill()
             time.sleep(0.5)

@@ -22,6 +22,13 @@ def test_the_oldest_go_when_the_limit_is_passed():
     assert [prefixes.acquire([token]).length for token in (1, 2, 3, 4)] == [0, 1, 1, 0]
 
 
+def test_a_running_cache_serves_its_own_scope_as_far_as_it_has_read():
+    prefixes = holding(0)
+    prefixes.acquire([1, 2, 3, 4], "ours").tokens += [1, 2]
+    assert prefixes.acquire([1, 2, 3], "ours").tokens == [1, 2]
+    assert prefixes.acquire([1, 2, 3], "theirs").tokens == []
+
+
 def test_a_longer_turn_replaces_the_one_that_it_continues():
     assert holding(100, [1, 2], [1, 2, 3]).nbytes == 3
 

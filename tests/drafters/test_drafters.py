@@ -121,6 +121,14 @@ def test_a_draft_reads_only_the_new_tokens_of_a_second_turn(context):
     assert 0 < sum(model.passes) < 15
 
 
+def test_a_draft_that_cannot_read_all_reads_the_start_and_the_end():
+    model, prompt = FakeModel(context=100), [1] * 100 + [2] * 300 + [3] * 100
+    generate(FakeModel(), drafting(model, gamma=2), prompt=prompt, max_tokens=3)
+    assert set(model.texts[0][:20]) == {1}
+    assert set(model.texts[0][45:50]) == {3}
+    assert 2 not in model.texts[0][:50]
+
+
 def test_drafters_that_agree_share_a_node_and_raise_its_chance():
     proposal = propose(CopyDrafter(9, 1), [1, 2])
     proposal.vote(proposal.root, Source("a"), [Vote(5, 1.0, None), Vote(6, 1.0, None)])

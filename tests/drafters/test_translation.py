@@ -184,7 +184,7 @@ def test_a_draft_that_changes_the_text_never_drifts_from_it(kind):
     settings = {"prompt": target.encode(b"the"), "max_tokens": 900}
     result = generate(target, reciter(target, text), drafter, **settings)
     assert result.tokens == generate(target, reciter(target, text), **settings).tokens
-    held = b"".join(map(draft.piece, model.caches[0].tokens)).lstrip()
+    held = b"".join(map(draft.piece, model.texts[0])).lstrip()
     whole = b"".join(map(draft.piece, draft.encode(text.encode())))
     assert whole.startswith(held)
     assert len(held) > len(whole) - 30

@@ -54,8 +54,8 @@ def test_a_fully_accepted_draft_earns_one_more_token_and_caches_hold_each_token_
     target, draft = FakeModel(), FakeModel()
     result = generate(target, drafting(draft, gamma=4), max_tokens=21)
     assert (result.stats.target_passes, result.stats.accepted, result.stats.drafted) == (4, 16, 16)
-    assert target.caches[0].tokens == [*PROMPT, *result.tokens[:-1]]
-    assert draft.caches[0].tokens == [*PROMPT, *result.tokens[:-2]]
+    assert target.texts[0] == [*PROMPT, *result.tokens[:-1]]
+    assert draft.texts[0] == [*PROMPT, *result.tokens[:-2]]
     assert sum(target.passes) == 23
     assert sum(draft.passes) == 22
 

@@ -3,13 +3,7 @@ import pytest
 from foretell.core.errors import ForetellError
 from foretell.engine.scheduler import Job, Scheduler
 
-from fakes import FakeModel, generate, new_generation, new_loop, scrambled
-
-
-def result_of(scheduler, job):
-    while not (piece := scheduler.receive(job)).result:
-        pass
-    return piece.result
+from fakes import FakeModel, generate, new_generation, new_loop, result_of, scrambled
 
 
 def test_jobs_share_passes_up_to_the_batch_size():
@@ -21,7 +15,7 @@ def test_jobs_share_passes_up_to_the_batch_size():
         alone = generate(FakeModel(), prompt=[token], max_tokens=10)
         assert result_of(scheduler, job).tokens == alone.tokens
     assert (max(target.passes), sum(target.passes), len(target.passes)) == (3, 50, 21)
-    assert (len(scheduler), scheduler.loop.caches_held) == (0, 0)
+    assert (len(scheduler), len(scheduler.loop.caches)) == (0, 0)
 
 
 def test_a_long_prompt_goes_in_chunks_while_another_job_streams():

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import openai
 import pytest
-import uvicorn
 
 from foretell import DraftModel, Lookup
 from foretell.api.llm import load_models
 from foretell.api.runtime import Runtime, Sharing
 from foretell.server.app import create_app
+from foretell.server.listener import new_server
 from foretell.server.settings import Settings
 
 
@@ -25,8 +25,8 @@ def start(target, draft):
             runtime = Runtime(load_models(model, device="cpu"), drafters, None, sharing)
             stack.enter_context(closing(runtime.scheduler))
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            app = create_app(runtime, Settings("tiny", **settings))
-            server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+            chosen = Settings("tiny", **settings)
+            server = new_server(create_app(runtime, chosen), chosen)
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()
             stack.callback(thread.join)

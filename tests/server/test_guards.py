@@ -1,6 +1,7 @@
 import http.client
 import json
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -9,8 +10,11 @@ from contextlib import closing
 
 import openai
 import pytest
+from pydantic import ValidationError
 
+from foretell.api.runtime import Sharing
 from foretell.backends.native.model import NativeModel
+from foretell.server.schemas import CompletionBody
 from foretell.server.settings import MOST_BODY_BYTES
 
 JSON = {"Content-Type": "application/json"}
@@ -119,16 +123,79 @@ def test_a_full_queue_and_a_client_that_leaves_it(start, gate, stream):
     leaving.close()
     wait_until(lambda: scheduler._jobs[0].cancelled)
     gate.set()
-    wait_until(lambda: not len(scheduler) and not scheduler.loop.caches_held)
+    wait_until(lambda: not len(scheduler) and not len(scheduler.loop.caches))
     assert gate.passes.count(server.runtime.models.target) == 1
 
 
-def test_a_client_that_stops_reading_holds_up_nobody(start):
-    server = start()
-    with closing(send(server.url, ENDLESS | {"stream": True, "n": 16, "logprobs": 20})) as stalled:
-        stalled.getresponse()
-        assert fetch(server.url, {"prompt": "b", "max_tokens": 5})[0] == 200
-        wait_until(lambda: not len(server.runtime.scheduler))
+def connect(url, data):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(30)
+    connection.connect(("127.0.0.1", int(url.rpartition(":")[2])))
+    connection.sendall(data)
+    return connection
+
+
+def posting(body):
+    data = json.dumps(body).encode()
+    return (
+        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(data) + data
+    )
+
+
+def gauge(url, name):
+    lines = fetch(url, None, "/metrics", "GET")[1].splitlines()
+    return next(float(line.split()[1]) for line in lines if line.startswith(f"foretell_{name} "))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_holds_only_its_place_until_the_timeout(start, stream, caplog):
+    caplog.set_level("INFO", "foretell")
+    url = start(max_queue=33, client_timeout=1.5).url
+    huge = {"prompt": "a" * 490, "echo": True, "logprobs": 20, "n": 32, "max_tokens": 1}
+    with connect(url, posting(huge | {"stream": stream})) as stalled:
+        assert stalled.recv(12).endswith(b"200")
+        assert fetch(url, {"prompt": "b", "n": 2})[0] == 429
+        assert fetch(url, {"prompt": "b", "max_tokens": 5})[0] == 200
+        wait_until(lambda: not gauge(url, "queue_places"))
+    wait_until(lambda: "status=408" in caplog.text)
+
+
+def test_requests_that_never_finish_are_ended(start):
+    url = start(client_timeout=0.2).url
+    with connect(url, posting(ENDLESS)[:-3]) as body, connect(url, b"POST /v1/c") as headers:
+        assert body.recv(12).endswith(b"408")
+        assert headers.recv(12) == b""
+
+
+def test_a_long_invalid_list_makes_one_error():
+    for fields in ({"prompt": [1.5] * 1000}, {"prompt": "a", "logit_bias": {"a": [], "b": []}}):
+        with pytest.raises(ValidationError) as refused:
+            CompletionBody.model_validate(fields)
+        assert refused.value.error_count() <= (4 if len(fields) == 1 else 1)
+
+
+def test_a_lack_of_memory_and_a_dead_engine_are_503(start):
+    server = start(sharing=Sharing(cache_memory="100KB"))
+    status, text, _ = fetch(server.url, {"prompt": "a" * 300})
+    assert (status, "cache_memory is 0.1 MB" in text) == (503, True)
+    assert gauge(server.url, "cache_memory_limit_bytes") == 100_000
+    server.runtime.scheduler.loop.run_round = sys.exit
+    assert fetch(server.url, {"prompt": "a"})[0] == 503
+    assert fetch(server.url, None, "/health", "GET")[0] == 503
+
+
+def test_each_request_has_a_line_in_the_log_without_its_text(start, caplog):
+    url = start().url
+    caplog.set_level("INFO", "foretell")
+    _, text, headers = fetch(url, {"prompt": "secret", "max_tokens": 7, "ignore_eos": True})
+    fetch(url, {"prompt": ["secret", 1]})
+    fetch(url, {}, "/secret")
+    wait_until(lambda: len(caplog.messages) == 3)
+    assert json.loads(text)["id"] == f"cmpl-{headers['x-request-id']}"
+    (line,) = (line for line in caplog.messages if headers["x-request-id"] in line)
+    assert all(part in line for part in ("status=200", "new_tokens=7", "tokens_per_pass="))
+    assert "secret" not in caplog.text
 
 
 def test_metrics_count_tokens(start):

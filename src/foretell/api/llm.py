@@ -123,8 +123,10 @@ def load(
     max_context: int | None = None,
     compile: bool | None = None,
     tokenizer: Any = None,
+    cache_memory: int | str | None = None,
 ) -> LLM:
     """Load a hub id, a folder, or a transformers model with its `tokenizer`."""
+    sharing = Sharing(cache_memory=cache_memory)
     models = load_models(
         model,
         adapter=adapter,
@@ -137,4 +139,4 @@ def load(
         compile=compile,
         tokenizer=tokenizer,
     )
-    return LLM(Runtime(models, draft, max_context, Sharing()))
+    return LLM(Runtime(models, draft, max_context, sharing))

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Literal, TypedDict, cast
 
 import numpy as np
@@ -11,7 +12,7 @@ from foretell.api.defaults import Defaults
 from foretell.api.drafts import Draft
 from foretell.core import checks
 from foretell.core.context import Conversation
-from foretell.core.errors import ForetellError
+from foretell.core.errors import ContextLengthError, ForetellError
 from foretell.core.sampling import Sampling
 from foretell.engine.request import Request
 from foretell.text.grammar import Grammars
@@ -20,6 +21,8 @@ from foretell.text.tokenizer import Message, Prompt, Tokenizer
 MOST_TOP_LOGPROBS = 100
 _LEAST_TEMPERATURE = 1e-6  # below it float32 logits cannot tell sampling from greedy
 _MOST_CHARACTERS_A_TOKEN = 64  # lets a huge text be refused without tokenizing it
+_PIECE_CHARACTERS = 1 << 16
+_SEAM = 64  # more tokens than cutting a text in two could add
 
 
 class Options(TypedDict, total=False):
@@ -56,6 +59,7 @@ class Reader:
     context: int
     defaults: Defaults
     grammars: Grammars
+    shares_caches: bool = True  # between requests
 
     def read(self, prompt: Prompt, options: Options, begun: str = "") -> Request:
         """`begun` starts a chat's answer on the model's behalf."""
@@ -86,6 +90,7 @@ class Reader:
             top_logprobs=top,
             trace=bool(options.get("trace")),
             grammar=self.grammars.compile(options.get("response_format")),
+            scope=None if self.shares_caches else object(),
         )
 
     def _tokens(self, prompt: Prompt, variables: Mapping[str, Any], begun: str) -> tuple[int, ...]:
@@ -110,10 +115,16 @@ class Reader:
     def _encode(self, what: str, text: str, *, special: bool) -> list[int]:
         if len(text) > self.context * _MOST_CHARACTERS_A_TOKEN:
             raise self._too_long(f"the {what} has {len(text)} characters")
+        if len(text) > _PIECE_CHARACTERS:  # counted in pieces, to stop once it is too long
+            starts = range(0, len(text), _PIECE_CHARACTERS)
+            pieces = (text[start : start + _PIECE_CHARACTERS] for start in starts)
+            counts = (len(self.tokenizer.encode(each, special=False)) - _SEAM for each in pieces)
+            if any(total > self.context for total in accumulate(counts)):
+                raise self._too_long(f"the {what} has more")
         return self.tokenizer.encode(text, special=special)
 
-    def _too_long(self, problem: str) -> ForetellError:
-        return ForetellError(
+    def _too_long(self, problem: str) -> ContextLengthError:
+        return ContextLengthError(
             f"this model's maximum context length is {self.context} tokens, but {problem}"
         )
 

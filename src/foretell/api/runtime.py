@@ -8,6 +8,8 @@ from foretell.api.drafts import Draft, DraftModel, describe
 from foretell.api.models import Models, log
 from foretell.api.options import Options, Reader
 from foretell.api.teams import Teams
+from foretell.core import checks
+from foretell.core.budget import DEFAULT_SHARE, Budget
 from foretell.core.errors import ForetellError
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model
@@ -27,6 +29,13 @@ class Sharing:
     max_batch: int = 16
     cache_bytes: int | None = None  # of finished sequences, for each model; None keeps the latest
     across_requests: bool = True  # cached prefixes and earlier outputs
+    cache_memory: int | str | None = (
+        None  # for all keys and values; by default most of what is free
+    )
+
+    def __post_init__(self) -> None:
+        if self.cache_memory is not None:
+            checks.size("cache_memory", self.cache_memory)
 
 
 class Runtime:
@@ -46,15 +55,19 @@ class Runtime:
             max_context or target.context,
             defaults,
             Grammars(source.tokenizer, target.vocab_size, defaults.ends),
+            sharing.across_requests,
         )
         cache_bytes = sharing.cache_bytes if sharing.across_requests else 0
-        self.teams = Teams(models, cache_bytes, shared=sharing.across_requests)
+        self.budget = Budget()
+        self.teams = Teams(models, cache_bytes, self.budget, shared=sharing.across_requests)
         self.draft = self.teams.resolve(draft)
         self.teams.team(self.draft)
         if draft == "auto":
             log.info("Drafting with %s", describe(self.draft))
+        memory = sharing.cache_memory or 1 + DEFAULT_SHARE * target.free_memory()
+        self.budget.limit = checks.size("cache_memory", memory)
         self.scheduler = Scheduler(
-            Loop(target, PrefixCache(target.new_cache, cache_bytes)),
+            Loop(target, PrefixCache(target.new_cache, cache_bytes), self.budget),
             sharing.max_batch,
             models.hand_over,
         )
@@ -67,6 +80,7 @@ class Runtime:
         parts = self.teams.resolve(options["draft"]) if "draft" in options else self.draft
         if request.rejection and sum(isinstance(part, DraftModel) for part in parts) > 1:
             raise ForetellError('verify="rejection" takes at most one draft model')
+        self._check_memory(request)
         team = self.teams.team(parts)
         return Job(Generation(request, team, self.reader.tokenizer, self.reader.vocab_size))
 
@@ -93,11 +107,19 @@ class Runtime:
         other = copy.copy(self)
         other.reader = replace(self.reader, vocab_size=model.vocab_size)
         other.scheduler = Scheduler(
-            Loop(model, PrefixCache(model.new_cache, 0)), 1, self.models.hand_over
+            Loop(model, PrefixCache(model.new_cache, 0), Budget()), 1, self.models.hand_over
         )
         return other
 
     def forget(self, *, text: bool) -> None:
         """Drop every cached prefix and, with `text`, all that drafters learned of earlier text."""
-        self.scheduler.between_rounds(self.scheduler.loop.prefixes.clear)
-        self.scheduler.between_rounds(lambda: self.teams.forget(text=text))
+        with self.scheduler.idle():
+            self.scheduler.loop.caches.prefixes.clear()
+            self.teams.forget(text=text)
+
+    def _check_memory(self, request: Request) -> None:
+        """Only what is certain counts: an answer usually ends long before `max_tokens`."""
+        may_end = request.ends or request.stop or request.grammar
+        length = len(request.prompt) + (0 if may_end else request.max_tokens - 1)
+        if self.models.target.new_cache().growth(length) > self.budget.limit:
+            raise self.budget.refusal(self.models.target, length)

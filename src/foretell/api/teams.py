@@ -11,6 +11,7 @@ from foretell.api.models import Models, Source, log
 from foretell.backends.native.logits import NativeLogits
 from foretell.checkpoints import hub
 from foretell.core import checks
+from foretell.core.budget import Budget
 from foretell.core.errors import ForetellError
 from foretell.core.protocols import Model
 from foretell.drafters.copying import CopyDrafter
@@ -31,9 +32,12 @@ _MOST_TEAMS = 16  # kept with what they have learned, beside the first; more tha
 class Teams:
     """Each draft model is loaded once, and stays until closing."""
 
-    def __init__(self, models: Models, cache_bytes: int | None, *, shared: bool) -> None:
+    def __init__(
+        self, models: Models, cache_bytes: int | None, budget: Budget, *, shared: bool
+    ) -> None:
         self._models = models
         self._cache_bytes = cache_bytes
+        self._budget = budget
         self._shared = shared
         self._auto: Parts | None = None
         self._loaded: dict[DraftModel, LoadedDraft] = {}
@@ -87,7 +91,7 @@ class Teams:
 
     def _with_view(self, model: Model, source: Source) -> LoadedDraft:
         size = model.weight_bytes / self._models.target.weight_bytes
-        draft = LoadedDraft(model, size, self._cache_bytes)
+        draft = LoadedDraft(model, size, self._cache_bytes, self._budget)
         if not self._models.source.has_same_tokens(source):
             translation = Translation(
                 self._vocabulary,

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import sys
 from pathlib import Path
 
@@ -9,36 +10,74 @@ import psutil
 
 from foretell.core.errors import ForetellError
 
-CGROUP = Path("/sys/fs/cgroup")
+ROOT = Path("/")
+
+# A control group's limit, its use, and the statistics that count what the system can take back.
+_MEMORY_FILES = {
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def _words(file: Path) -> list[str]:
+    return file.read_text().split() if file.exists() else []
 
 
 def _numbers(*files: Path) -> list[int]:
     """The positive numbers in those of the files that exist; "max" and -1 mean no limit."""
-    words = (word for file in files if file.exists() for word in file.read_text().split())
-    return [int(word) for word in words if word.isdigit()]
+    return [int(word) for file in files for word in _words(file) if word.isdigit()]
 
 
-def default_threads(cgroup: Path = CGROUP) -> int:
-    """One for each physical core, within the affinity mask and the container's quota."""
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """This process's control group and those above it. Version 2's controller has no name."""
+    mount, own = root / "sys/fs/cgroup" / controller, Path()
+    if (listing := root / "proc/self/cgroup").exists():
+        for _, controllers, path in (
+            line.split(":", 2) for line in listing.read_text().splitlines()
+        ):
+            if controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+    return [mount / each for each in (own, *own.parents)]
+
+
+def default_threads(root: Path = ROOT) -> int:
+    """One for each physical core, within the affinity mask and the control groups' quotas."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    files = ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    match _numbers(*(cgroup / file for file in files)):
-        case [quota, period]:
-            limits.append(math.ceil(quota / period))
+    for group in (*_cgroups(root, ""), *_cgroups(root, "cpu")):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        match _numbers(*(group / file for file in files)):
+            case [quota, period]:
+                limits.append(math.ceil(quota / period))
     return min(limits)
 
 
-def check_memory(name: str, needed: int, cgroup: Path = CGROUP) -> None:
-    memory = psutil.virtual_memory()
+def free_memory(root: Path = ROOT) -> int:
+    """Bytes that it could still take, within its control groups' and address space's limits."""
+    system, own = psutil.virtual_memory(), psutil.Process().memory_info()
     # macOS makes room by compressing, so what it reports as available is far too little.
-    limits = [memory.total if sys.platform == "darwin" else memory.available]
-    used = psutil.Process().memory_info().rss
-    files = (cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
-    limits += [limit - used for limit in _numbers(*files)]
-    if needed > min(limits):
+    rooms = [system.total - own.rss if sys.platform == "darwin" else system.available]
+    if (space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        rooms.append(space - own.vms)
+    for controller, (limit_file, use_file, reclaimable) in _MEMORY_FILES.items():
+        for group in _cgroups(root, controller):
+            match _numbers(group / limit_file, group / use_file):
+                case [limit, used]:
+                    words = _words(group / "memory.stat")
+                    statistics = dict(zip(words[::2], words[1::2], strict=True))
+                    files = sum(int(statistics.get(name, 0)) for name in reclaimable)
+                    rooms.append(limit - used + files)
+    return max(0, int(min(rooms)))
+
+
+def check_memory(name: str, needed: int) -> None:
+    if needed > (free := free_memory()):
         raise ForetellError(
             f"the weights of {name} need {needed / 1e9:.1f} GB of memory and "
-            f"{max(0, min(limits)) / 1e9:.1f} GB is free; int8 or int4 weights need less"
+            f"{free / 1e9:.1f} GB is free; int8 or int4 weights need less"
         )

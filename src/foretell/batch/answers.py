@@ -6,7 +6,7 @@ from typing import Any
 
 from foretell.api.options import Options
 from foretell.api.runtime import Runtime
-from foretell.core.errors import ForetellError
+from foretell.core.errors import ForetellError, UnavailableError
 from foretell.core.results import as_dict
 from foretell.engine.scheduler import Job
 from foretell.text.prompts import Framer, Row
@@ -23,26 +23,28 @@ def answer_rows(
     """A bad row gets an `error` in place of its result. A bad setting raises."""
     runtime.job([0], options)
 
-    def start(row: Row) -> Job | str:
+    def start(row: Row) -> Job | ForetellError:
         try:
             if row.error:
-                return row.error
+                raise ForetellError(row.error)
             job = runtime.job(to_prompt(row.content), options)
         except ForetellError as error:
-            return str(error)
+            return error
         runtime.scheduler.submit([job])
         return job
 
-    def finish(row: Row, job: Job | str) -> dict[str, Any]:
+    def finish(row: Row, job: Job | ForetellError) -> dict[str, Any]:
         head = {"line": row.line, "id": row.id}
-        if isinstance(job, str):
-            return head | {"error": job}
         try:
+            if isinstance(job, ForetellError):
+                raise job
             return head | as_dict(runtime.result(job))
+        except UnavailableError as error:
+            return head | {"error": str(error), "retry": True}
         except ForetellError as error:
             return head | {"error": str(error)}
 
-    waiting = deque[tuple[Row, Job | str]]()
+    waiting = deque[tuple[Row, Job | ForetellError]]()
     try:
         for row in rows:
             waiting.append((row, start(row)))

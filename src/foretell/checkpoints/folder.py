@@ -1,5 +1,6 @@
 """A hub id or a local folder, as files on disk."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -20,6 +21,10 @@ _OTHER_FORMATS = {
     ".pth": "pickled PyTorch",
     ".onnx": "ONNX",
 }
+_CONTENT = (
+    *("*.safetensors", "*.index.json", "*config.json", "*token*.json", "*.model"),
+    *("tekken.json", "vocab.*", "merges.txt", "chat_template.*", "additional_chat_templates/*"),
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,16 @@ class Folder:
         if not self.holds(file):
             raise self._missing(file)
         return self.path / file
+
+    def digest(self) -> str:
+        """It changes with any file that could change a model's text. A hub's is its commit."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256()
+        for path in sorted(path for pattern in _CONTENT for path in self.path.glob(pattern)):
+            with explained(f"cannot read {path}"), path.open("rb") as file:
+                digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def _missing(self, file: str) -> ForetellError:
         suffixes = {Path(name).suffix for name in self._listing()}

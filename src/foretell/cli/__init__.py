@@ -1,6 +1,5 @@
 """The commands. Text goes to standard output and everything else to standard error."""
 
-import logging
 import sys
 from typing import Annotated
 
@@ -15,7 +14,7 @@ from foretell.cli.flags import expanded
 from foretell.cli.models import models
 from foretell.cli.run import run
 from foretell.cli.serve import serve
-from foretell.cli.terminal import NoteHandler, note
+from foretell.cli.terminal import log_notes, note
 from foretell.core.errors import ForetellError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -35,9 +34,7 @@ def foretell(
 
 
 def main() -> None:
-    log = logging.getLogger("foretell")
-    log.setLevel(logging.INFO)
-    log.handlers = [NoteHandler()]
+    log_notes()
     try:
         status = app(prog_name="foretell", standalone_mode=False)
     except ForetellError as error:

@@ -43,7 +43,8 @@ def batch(
     rows, options = list(read_rows(prompts)), sampling.options()
     if output.exists() and output.samefile(prompts):
         raise ForetellError("the output is the input; choose another")
-    job = fingerprint(deciding(rows, target, framing, sampling))
+    formats = {1: target, 2: target.by_content()}
+    jobs = {key: fingerprint(deciding(rows, formats[key], framing, sampling)) for key in formats}
 
     cluster, target = spreading.place(target)
     parts = drafting.parse([draft], target)[0]
@@ -53,12 +54,15 @@ def batch(
         to_prompt = framing.for_model(runtime)
         return lambda some: answer_rows(runtime, some, to_prompt, options)
 
-    with closing(Output(output, job)) as file:
-        left, errors = [row for row in rows if row.line not in file.done], 0
+    with closing(Output(output, jobs)) as file:
+        left, errors, retries = [row for row in rows if row.line not in file.done], 0, 0
         if left:
             answers = answer_on_cluster(cluster, start, left) if cluster else start()(left)
             with closing(answers):
                 for answer in tqdm(answers, total=len(rows), initial=len(file.done), disable=None):
                     file.write(answer)
                     errors += "error" in answer
+                    retries += "retry" in answer
     note(f"{len(left)} rows written, {errors} of them errors; {len(file.done)} were there already")
+    if retries:
+        note(f"{retries} of those errors may pass, and the same command will try those rows again")

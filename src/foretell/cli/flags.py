@@ -17,6 +17,7 @@ from foretell.api.models import automatic_draft
 from foretell.api.options import Options
 from foretell.api.runtime import Runtime, Sharing
 from foretell.backends.machine import default_threads
+from foretell.checkpoints.folder import Folder
 from foretell.cli.terminal import note
 from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained
@@ -60,9 +61,18 @@ class ModelFlags:
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
     max_context: Annotated[int | None, Option(min=2, help="Tokens of prompt and answer.")] = None
     compile: Annotated[bool | None, Option(help="Compile the pass, on the torch back end.")] = None
+    cache_memory: Annotated[str | None, Option(help="For keys and values, such as 4GB.")] = None
 
     def load(self, draft: Draft, sharing: Sharing | None = None) -> Runtime:
-        return Runtime(load_models(**asdict(self)), draft, self.max_context, sharing or Sharing())
+        settings = asdict(self)
+        sharing = replace(sharing or Sharing(), cache_memory=settings.pop("cache_memory"))
+        return Runtime(load_models(**settings), draft, self.max_context, sharing)
+
+    def by_content(self) -> "ModelFlags":
+        """For a fingerprint: with digests in place of the names."""
+        adapter = self.adapter and Folder.find(self.adapter).digest()
+        model = Folder.find(self.model, self.revision).digest()
+        return replace(self, model=model, adapter=adapter, revision=None)
 
 
 @dataclass(frozen=True)

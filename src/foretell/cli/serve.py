@@ -9,10 +9,10 @@ from typer import Option
 
 from foretell.api.runtime import Sharing
 from foretell.cli.flags import DraftFlag, DraftFlags, MaxBatchFlag, ModelFlags, RayFlags
-from foretell.cli.terminal import note
+from foretell.cli.terminal import log_notes, note
 from foretell.cluster.replicas import serve_replicas
 from foretell.core.errors import ForetellError, explained
-from foretell.server.settings import Settings
+from foretell.server.settings import GRACE_SECONDS, Settings
 
 
 def serve(
@@ -31,43 +31,46 @@ def serve(
     share: Annotated[
         bool | None, Option(help="Reuse other requests' prefixes and outputs. On for loopback.")
     ] = None,
+    client_timeout: Annotated[
+        float, Option(min=0.1, help="Seconds that a client may stall.")
+    ] = Settings.client_timeout,
 ) -> None:
     """Serve the OpenAI API."""
     try:
-        import uvicorn
-
         from foretell.server.app import create_app
+        from foretell.server.listener import new_server
     except ImportError:
         raise ForetellError('the server is an extra: pip install "foretell[serve]"') from None
     if api_key == "":
         raise ForetellError("--api-key is empty")
+    cluster, target = spreading.place(target)
     with explained(f"cannot listen on {host}, port {port}"):  # before the wait for a model
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
+        # Ray's proxy takes the port, and may have it already.
+        listener = socket.create_server((host, 0 if cluster else port), family=family)
     with listener:
-        address, port = listener.getsockname()[:2]
+        address, port = listener.getsockname()[0], port or listener.getsockname()[1]
         is_local = ipaddress.ip_address(address).is_loopback
         if not is_local and not api_key:
             note("Anyone who can reach this port can use the model; --api-key prevents that")
-        cluster, target = spreading.place(target)
         parts = drafting.parse([draft], target)[0]
         sharing = Sharing(max_batch, prefix_cache_mb << 20, is_local if share is None else share)
         name = served_model_name or target.model
-        settings = Settings(name, api_key, tuple(allow_origin or ()), max_queue)
+        settings = Settings(name, api_key, tuple(allow_origin or ()), max_queue, client_timeout)
 
         def announce() -> None:
             authority = f"[{address}]" if ":" in address else address
             note(f"Serving {name} at http://{authority}:{port}/v1")
 
         def build_app() -> object:
+            log_notes()
             return create_app(target.load(parts, sharing), settings)
 
         if cluster:
-            listener.close()  # Ray's proxy takes the port
-            serve_replicas(cluster, build_app, (address, port), max_queue, announce)
+            listener.close()
+            serve_replicas(cluster, build_app, (address, port), max_queue, GRACE_SECONDS, announce)
             return
         runtime = target.load(parts, sharing)
         announce()
         with closing(runtime.scheduler):
-            config = uvicorn.Config(create_app(runtime, settings), log_level="warning")
-            uvicorn.Server(config).run([listener])
+            new_server(create_app(runtime, settings), settings).run([listener])

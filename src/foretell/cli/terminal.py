@@ -30,6 +30,13 @@ class NoteHandler(logging.Handler):
         note(self.format(record))
 
 
+def log_notes() -> None:
+    """Send the library's log to standard error."""
+    log = logging.getLogger("foretell")
+    log.setLevel(logging.INFO)
+    log.handlers = [NoteHandler()]
+
+
 def figure(value: float | None, form: str, unit: str = "") -> str:
     return "-" if value is None else format(value, form) + unit
 

@@ -1,11 +1,14 @@
 """Checks on the values that users give."""
 
 import math
+import re
 import reprlib
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 
 from foretell.core.errors import ForetellError
+
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?\s*", re.IGNORECASE)
 
 
 def refusal(name: str, expected: str, value: object) -> ForetellError:
@@ -30,6 +33,18 @@ def number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
         raise refusal(name, f"a number {_range(low, high)}", value)
     return float(value)
+
+
+def size(name: str, value: object) -> int:
+    """Bytes, from a number or from text such as "4GB" or "512 MiB"."""
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        power = " KMGT".index((match[2] or " ").upper())
+        count = float(match[1]) * (1024 if match[3] else 1000) ** power
+    else:
+        count = float(value) if isinstance(value, Real) and not isinstance(value, bool) else 0
+    if not 1 <= count < math.inf:
+        raise refusal(name, 'a positive number of bytes, or a size such as "4GB"', value)
+    return int(count)
 
 
 def texts(name: str, value: object) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ class Context:
     chat: Conversation | None = None
     prediction: tuple[int, ...] = ()
     grammar: Grammar | None = None
+    scope: object = None  # it shares caches only with sequences that have the same
     passes: int = 0  # of the target, after the prompt's
 
     # The rejection rule's three sources of chance must be independent, within a round and

@@ -12,7 +12,16 @@ class UnsupportedModelError(ForetellError):
     """A sound model that this back end cannot run; another may."""
 
 
-def cause_of(error: Exception) -> str:
+class ContextLengthError(ForetellError):
+    """A prompt that is too long for the model."""
+
+
+class UnavailableError(ForetellError):
+    """Nothing is wrong with the request, and it may succeed later: memory is short, or the engine
+    has stopped."""
+
+
+def cause_of(error: BaseException) -> str:
     """The first paragraph of its message, as one line."""
     return " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
 

@@ -1,6 +1,6 @@
-"""Finished sequences' caches, kept for prompts that start the same way."""
+"""Caches, found again for prompts that start the same way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -11,56 +11,76 @@ from foretell.core.sampling import Ids
 
 _Cache = TypeVar("_Cache", bound=Reusable)
 
+_MOST_ENTRIES = 256  # each is compared with every new prompt
+
 
 @dataclass(frozen=True)
 class _Entry(Generic[_Cache]):
     tokens: Ids
     cache: _Cache
+    scope: object = None
 
 
-def _common_length(first: Ids, second: Ids) -> int:
+def common_length(first: Ids, second: Ids) -> int:
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
 
 
 class PrefixCache(Generic[_Cache]):
-    """Holds up to `limit` bytes, newest first; with None, only the newest cache at any size."""
+    """The caches of running sequences, and up to `limit` bytes of finished ones, newest first.
+
+    With no limit it keeps only the newest, at any size. A running cache serves only its own scope.
+    """
 
     def __init__(self, new_cache: Callable[[], _Cache], limit: int | None) -> None:
         self._new_cache = new_cache
         self._limit = limit
-        self._entries: list[_Entry[_Cache]] = []
+        self._finished: list[_Entry[_Cache]] = []
+        self._running: dict[int, _Entry[_Cache]] = {}  # by the cache's id
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.cache.nbytes for entry in self._entries)
+        """Of finished sequences. Memory that several share counts for each."""
+        return sum(entry.cache.nbytes for entry in self._finished)
 
-    def shared_length(self, tokens: Sequence[int]) -> int:
+    def shared_length(self, tokens: Sequence[int], scope: object = None) -> int:
         """How far `tokens` agree with a cached sequence, whether that much is reusable or not."""
-        return max(self._shared_lengths(tokens), default=0)
+        return max((length for length, _ in self._matches(tokens, scope)), default=0)
 
-    def acquire(self, tokens: Sequence[int]) -> _Cache:
-        """A cache of the caller's own that holds as long a prefix of `tokens` as can be had."""
-        shared = zip(self._entries, self._shared_lengths(tokens), strict=True)
-        lengths = [entry.cache.reusable(length) for entry, length in shared]
-        if not any(lengths):
-            return self._new_cache()
-        return self._entries[lengths.index(max(lengths))].cache.fork(max(lengths))
+    def acquire(self, tokens: Sequence[int], scope: object = None) -> _Cache:
+        """A cache of the caller's own that holds as long a prefix of `tokens` as can be had.
+
+        The caller must go on to fill it with `tokens`.
+        """
+        hits = [(each.reusable(length), each) for length, each in self._matches(tokens, scope)]
+        length, best = max(hits, key=lambda hit: hit[0], default=(0, None))
+        cache = best.fork(length) if best and length else self._new_cache()
+        self._running[id(cache)] = _Entry(np.array(tokens, np.int64), cache, scope)
+        return cache
 
     def release(self, tokens: Sequence[int], cache: _Cache) -> None:
         """Take over a cache that holds a prefix of `tokens`."""
-        if self._limit is not None and cache.nbytes > self._limit:
+        self._running.pop(id(cache), None)
+        if not cache.length or (self._limit is not None and cache.nbytes > self._limit):
             return
         held = np.array(tokens[: cache.length], np.int64)
         cache.truncate(len(held))
-        older = [e for e in self._entries if _common_length(held, e.tokens) < len(e.tokens)]
-        self._entries = [_Entry(held, cache), *older]
-        while len(self._entries) > 1 and (self._limit is None or self.nbytes > self._limit):
-            self._entries.pop()
+        older = [e for e in self._finished if common_length(held, e.tokens) < len(e.tokens)]
+        most = 1 if self._limit is None else _MOST_ENTRIES
+        self._finished = [_Entry(held, cache), *older][:most]
+        while self._limit is not None and self.nbytes > self._limit:
+            self.drop_oldest()
+
+    def drop_oldest(self) -> None:
+        self._finished.pop()
 
     def clear(self) -> None:
-        self._entries = []
+        self._finished = []
 
-    def _shared_lengths(self, tokens: Sequence[int]) -> list[int]:
+    def _matches(self, tokens: Sequence[int], scope: object) -> Iterator[tuple[int, _Cache]]:
         wanted = np.array(tokens, np.int64)
-        return [_common_length(wanted, entry.tokens) for entry in self._entries]
+        for entry in self._finished:
+            yield common_length(wanted, entry.tokens), entry.cache
+        for entry in self._running.values():
+            if entry.scope is scope:
+                yield common_length(wanted, entry.tokens[: entry.cache.length]), entry.cache

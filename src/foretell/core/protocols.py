@@ -36,6 +36,9 @@ class Reusable(Protocol):
 class Cache(Reusable, Protocol):
     """One sequence's keys and values. The nodes of a pass are pending until `keep`."""
 
+    def growth(self, length: int) -> int:
+        """The most bytes that it would allocate to hold `length` tokens and pending nodes."""
+
     def keep(self, path: Sequence[int]) -> None:
         """Keep these pending nodes, a path from a root downwards, and drop the others."""
 
@@ -99,6 +102,13 @@ class Model(Protocol):
     @property
     def takes_trees(self) -> bool:
         """Whether pending nodes may branch. If not, they must form a chain."""
+
+    @property
+    def cache_bytes(self) -> int:
+        """What all its caches hold. Memory that they share counts once. Any thread may ask."""
+
+    def free_memory(self) -> int:
+        """Bytes that its device could still give."""
 
     def new_cache(self) -> Cache: ...
 

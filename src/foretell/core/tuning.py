@@ -85,3 +85,7 @@ CHUNK_PASSES = 3
 
 CHUNK_ROWS = range(12, 193, 12)
 """Sizes of a chunk, in rows: multiples of the kernels' tiles."""
+
+LEAST_SHARED = 24
+"""Tokens that two new prompts must share for one to wait for the other's cache. Fewer cost less
+than the extra pass."""

@@ -50,7 +50,7 @@ class Workspace:
         self._path, self._inner = path, path / _UNFINISHED
         with explained(f"cannot write {path}"):
             self._inner.mkdir(parents=True, exist_ok=True)
-        self.answers = Output(self._inner / "answers.jsonl", job)
+        self.answers = Output(self._inner / "answers.jsonl", {1: job})
         self.checkpoint = self._inner / "training.safetensors"
         self._progress_file = self._inner / "progress.json"
         self.progress = Progress()

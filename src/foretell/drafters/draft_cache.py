@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from foretell.core import tuning
+from foretell.core.budget import Budget
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Cache, Model, Step
 from foretell.core.tree import Tree
@@ -48,12 +49,20 @@ class DraftCache:
     During a round it also holds a tree of paths that follow them.
     """
 
-    def __init__(self, model: Model, prefixes: PrefixCache[Window], settled: Sequence[int]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        prefixes: PrefixCache[Window],
+        budget: Budget,
+        settled: Sequence[int],
+        scope: object,
+    ) -> None:
         self._model = model
         self._prefixes = prefixes
+        self._budget = budget
         self._settled = list(settled)
         self._prompt_length = len(settled)
-        self._window = prefixes.acquire(settled)
+        self._window = prefixes.acquire(settled, scope)
         self._pending: dict[Path, int] = {}  # each path's place among the pending nodes
 
     @property
@@ -75,8 +84,17 @@ class DraftCache:
     def drafting(self) -> bool:
         return bool(self._pending)
 
+    @property
+    def nbytes(self) -> int:
+        return self._window.nbytes
+
+    def claim(self, rows: int) -> bool:
+        """Whether there is memory to catch up, and for so many more rows of a tree."""
+        length = self.span + len(self._pending) + rows
+        return self._budget.claim(self._model, self._window.inner, length)
+
     def restart(self, span: int) -> None:
-        """Forget all, and see only `span` tokens: some from the start, and the rest from the end."""
+        """Forget all, and see only `span` tokens, from the start and from the end."""
         self._window.inner.truncate(0)
         head = int(tuning.HEAD_SHARE * span)
         self._window.gap = range(head, head + max(0, len(self._settled) - span))
@@ -112,6 +130,7 @@ class DraftCache:
         self._settled += tokens
 
     def release(self) -> None:
+        self._budget.withdraw(self._window.inner)
         self._prefixes.release(self._settled, self._window)
 
     def _checkpoint(self) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from foretell.core.budget import Budget
 from foretell.core.context import Context
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Logits, Model, Ranking
@@ -28,11 +29,13 @@ class LoadedDraft:
     model: Model
     size: float  # its weight bytes over the target's: its cost, until that has been measured
     cache_bytes: int | None
+    budget: Budget = field(default_factory=Budget)
     view: Callable[[Context], View] = SameTokens
 
     def __post_init__(self) -> None:
         model = self.model  # a cycle through `self` would keep the weights after closing
         self.prefixes = PrefixCache(lambda: Window(model.new_cache()), self.cache_bytes)
+        self.budget.add(model, self.prefixes)
 
     @property
     def shares_tokens(self) -> bool:
@@ -64,6 +67,9 @@ class ModelDrafter(Drafter):
 
     def cache(self, context: Context) -> DraftCache:
         return self._sequence(context).cache
+
+    def bytes_held(self, context: Context) -> int:
+        return self.cache(context).nbytes if context in self._sequences else 0
 
     def has_guessed(self, context: Context) -> bool:
         """In this round."""
@@ -118,7 +124,10 @@ class ModelDrafter(Drafter):
     def _sequence(self, context: Context) -> _Sequence:
         if context not in self._sequences:
             view = self.draft.view(context)
-            cache = DraftCache(self.draft.model, self.draft.prefixes, view.settle())
+            draft = self.draft
+            cache = DraftCache(
+                draft.model, draft.prefixes, draft.budget, view.settle(), context.scope
+            )
             self._sequences[context] = _Sequence(view, cache)
         return self._sequences[context]
 

@@ -35,20 +35,19 @@ class DraftRunner:
         return timings.costs
 
     def fit_window(self, generation: Generation, drafter: ModelDrafter) -> bool:
-        """Settles how much of the text a draft reads. False if it cannot afford to go on."""
+        """Settles how much of the text a draft reads. False if it lacks the time or memory."""
         affordable = self._affordable_tokens(generation, drafter)
         if affordable < 0:
             return False
         cache, most = drafter.cache(generation.context), drafter.draft.model.context
-        if cache.drafting:
-            return True
         span = min(cache.length, most // 2, int(tuning.PREFILL_SHARE * affordable))
         # What has been read is given up only for a lag that is far longer.
-        if cache.lag > max(affordable, 2 * (cache.span - cache.lag)) or cache.span >= most:
+        too_long = cache.lag > max(affordable, 2 * (cache.span - cache.lag)) or cache.span >= most
+        if too_long and not cache.drafting:
             if span < min(tuning.LEAST_WINDOW, cache.length, most // 2):
                 return False
             cache.restart(span)
-        return True
+        return cache.claim(tuning.MOST_ROWS)
 
     def keep_pace(self, generation: Generation, drafter: ModelDrafter, left: int) -> None:
         """Reads as far into the prompt as the target, which has `left` tokens to go."""

@@ -43,10 +43,13 @@ class Generation:
             traced=request.trace,
             prediction=request.prediction,
             grammar=request.grammar() if request.grammar else None,
+            scope=request.scope,
         )
         self.tally = Tally()
         self.unread = len(request.prompt)  # tokens of its prompt, as the round began
-        self.shared_length = 0  # of its prompt, with a sequence in the prefix cache
+        # Lengths at which other prompts depart from this one, or are likeliest to.
+        self.checkpoints = {len(request.prompt)}
+        self.error: Exception | None = None  # that ended it
         self.finish_reason: FinishReason | None = None
         self.prompt_scores: list[Score] = []  # from the prompt's second token on
         self._tokenizer = tokenizer
@@ -61,6 +64,11 @@ class Generation:
     @property
     def decoding(self) -> bool:
         return bool(self._texts)
+
+    @property
+    def scoring(self) -> bool:
+        """Whether the rows of its prompt need logits."""
+        return self.request.score_prompt and not self.decoding
 
     def emit(self, token: int, logits: Logits, row: int) -> None:
         request, context = self.request, self.context

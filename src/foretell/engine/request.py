@@ -26,3 +26,4 @@ class Request:
     score_prompt: bool = False  # log-probabilities for the prompt's tokens too
     trace: bool = False
     grammar: Callable[[], Grammar] | None = None
+    scope: object = None  # it shares caches only with requests that have the same

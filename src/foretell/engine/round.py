@@ -4,13 +4,15 @@ Plain decoding is a round with an empty draft, and a chunk of prompt is a chain.
 """
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from foretell.core.budget import Budget
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Cache, Logits, Model, Step
 from foretell.core.tree import Tree
 from foretell.drafters.proposal import Node, Proposal
+from foretell.engine.caches import Caches
 from foretell.engine.generation import Generation
 from foretell.engine.policy import Policy
 from foretell.engine.prices import Prices
@@ -27,27 +29,44 @@ class _Turn(NamedTuple):
 
 
 class Loop:
-    def __init__(self, target: Model, prefixes: PrefixCache[Cache]) -> None:
-        self.prefixes = prefixes
+    def __init__(self, target: Model, prefixes: PrefixCache[Cache], budget: Budget) -> None:
+        self.caches = Caches(target, prefixes, budget)
         self._target = target
         self._prices = Prices()
         self._policy = Policy(self._prices, takes_trees=target.takes_trees)
-        self._caches: dict[Generation, Cache] = {}
 
     def run_round(self, batch: Sequence[Generation]) -> None:
+        """A fault in one generation's own work becomes its `error`. A fault in shared work is
+        raised, and leaves every generation as it was."""
+        try:
+            if turns := self._turns(self.caches.schedule(batch)):
+                self._run(turns)
+        except Exception:
+            self.caches.roll_back(batch)
+            raise
+        finally:
+            self.caches.budget.end_round()
+
+    def _run(self, turns: Sequence[_Turn]) -> None:
         start = time.perf_counter()
-        turns = self._turns(batch)
         decoding = [turn for turn in turns if turn.generation.decoding]
+        drafting = {turn.proposal: turn.generation for turn in decoding if turn.proposal}
 
         self._prices.begin(sum(len(t.known) for t in turns), [t.cache.length for t in turns])
-        chosen = self._policy.draft({t.proposal: t.generation for t in decoding if t.proposal})
+        chosen = self._policy.draft(drafting)
+        for proposal, generation in drafting.items():
+            if not self.caches.claim_tree(generation, len(chosen.intersection(proposal.nodes))):
+                chosen.difference_update(proposal.nodes)
 
         drafted = time.perf_counter()
         outputs = self._target.forward([_lay_out(turn, chosen) for turn in turns])
         self._prices.record_pass(len(chosen), time.perf_counter() - drafted)
 
         for turn, logits in zip(turns, outputs, strict=True):
-            self._finish_turn(turn, logits)
+            try:
+                self._finish_turn(turn, logits)
+            except Exception as error:
+                turn.generation.error = error
 
         seconds = time.perf_counter() - start
         for turn in turns:
@@ -55,60 +74,33 @@ class Loop:
                 turn.generation.tally.decode_seconds += seconds
             else:
                 turn.generation.tally.prefill_seconds += seconds
-        if len(decoding) == len(turns):
+        if len(decoding) == self._prices.rows == len(turns):
             expected = len(turns) + sum(node.chance for node in chosen)
             self._prices.record_round(expected, seconds)
 
-    def release(self, generation: Generation) -> None:
-        """Free what it holds, at any point. It can run again, from its tokens so far."""
-        for drafter in generation.drafters:
-            drafter.release(generation.context)
-        if (cache := self._caches.pop(generation, None)) is not None:
-            self.prefixes.release(generation.context.tokens, cache)
-
-    @property
-    def caches_held(self) -> int:
-        return len(self._caches)
-
-    def _turns(self, batch: Sequence[Generation]) -> list[_Turn]:
-        """Prompts share one chunk's worth of rows, oldest first."""
+    def _turns(self, running: Mapping[Generation, Cache]) -> list[_Turn]:
+        """Prompts share one chunk's worth of rows, oldest first. So does the text of a generation
+        that was set aside."""
         turns = []
         room: int | None = None
-        for generation in batch:
+        for generation, cache in running.items():
             context = generation.context
-            if room == 0 and not generation.decoding:
-                continue
-            cache = self._cache_of(generation)
-            # Later prompts are likeliest to depart from this one where it ends, and where it
-            # departed from an earlier one.
-            if cache.length in (generation.shared_length, context.prompt_length):
+            if cache.length in generation.checkpoints:
                 cache.checkpoint()
-            count = len(context.tokens) - cache.length
-            generation.unread = 0 if generation.decoding else count
-            if not generation.decoding:
-                if cache.length < generation.shared_length:
-                    count = generation.shared_length - cache.length
+            count = unread = len(context.tokens) - cache.length
+            generation.unread = 0 if generation.decoding else unread
+            if unread > 1 or not generation.decoding:
                 room = self._prices.prompt_rows(cache.length) if room is None else room
                 # A prompt that is scored leaves its last token to a round of its own.
-                count = min(count - (generation.request.score_prompt and count > 1), room)
-                room -= count
-            known = context.tokens[cache.length : cache.length + count]
-            complete = cache.length + count == len(context.tokens)
-            proposal = Proposal(context) if complete else None
-            turns.append(_Turn(generation, cache, known, proposal))
+                wanted = unread - (generation.scoring and unread > 1)
+                stops = (at - cache.length for at in generation.checkpoints if at > cache.length)
+                count = min(wanted, room, *stops)
+                room = room - count if count == wanted else 0
+            if count:
+                known = context.tokens[cache.length : cache.length + count]
+                proposal = Proposal(context) if count == unread else None
+                turns.append(_Turn(generation, cache, known, proposal))
         return turns
-
-    def _cache_of(self, generation: Generation) -> Cache:
-        if generation not in self._caches:
-            skippable = -1
-            if generation.request.score_prompt and not generation.decoding:
-                skippable = len(generation.prompt_scores)
-            tokens = generation.context.tokens[:skippable]
-            self._caches[generation] = self.prefixes.acquire(tokens)
-            if not generation.decoding:
-                generation.shared_length = self.prefixes.shared_length(tokens)
-                generation.tally.cached_tokens = self._caches[generation].length
-        return self._caches[generation]
 
     def _finish_turn(self, turn: _Turn, logits: Logits) -> None:
         generation, cache, known, proposal = turn
@@ -122,7 +114,7 @@ class Loop:
             path = [len(known) - 1 + node.row for node in proposal.reached if node.row]
             self._policy.observe(generation, proposal, logits)
             generation.context.passes += decoding
-        elif generation.request.score_prompt:
+        elif generation.scoring:
             generation.score_prompt(cache.length, len(known), logits)
         cache.keep([*range(len(known)), *path])
 
@@ -132,7 +124,7 @@ def _lay_out(turn: _Turn, chosen: Collection[Node]) -> Step:
     tokens, root = list(turn.known), len(turn.known) - 1
     parents = list(range(-1, root))
     if not turn.proposal:
-        scored = len(tokens) if turn.generation.request.score_prompt else 0
+        scored = len(tokens) if turn.generation.scoring else 0
         return Step(turn.cache, Tree.chain(tokens), scored)
     waiting = [(turn.proposal.root, -1)]
     while waiting:

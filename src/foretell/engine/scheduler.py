@@ -3,17 +3,23 @@
 Callers only wait on queues, so Ctrl-C or an abandoned stream can never leave a round half done.
 """
 
+import atexit
+import logging
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from queue import SimpleQueue
 
-from foretell.core.errors import ForetellError
+from foretell.core.errors import UnavailableError, cause_of
 from foretell.core.results import Piece
 from foretell.engine.generation import Generation
 from foretell.engine.round import Loop
+
+log = logging.getLogger("foretell")
 
 
 @dataclass(eq=False)
@@ -25,6 +31,7 @@ class Job:
     notify: Callable[[], object] = lambda: None  # called on the engine's thread after each
     outbox: SimpleQueue[Piece | Exception] = field(default_factory=SimpleQueue)
     cancelled: bool = False
+    starved: bool = False  # the system has refused it memory once
 
     @property
     def paused(self) -> bool:
@@ -37,13 +44,20 @@ class Scheduler:
     ) -> None:
         """A caller's thread runs `hand_over` as it submits, and the engine's as it goes idle."""
         self.loop = loop
+        self.stopped: str | None = None  # why it takes no more work
         self._hand_over = hand_over
         self._max_batch = max_batch
         self._jobs: list[Job] = []
-        self._lock = threading.RLock()  # a stream that is collected cancels from anywhere
-        self._running = False
-        self._closed = False
-        self._thread = ThreadPoolExecutor(1, "foretell")
+        self._lock = threading.Lock()  # for adding to `_jobs` against stopping
+        self._engine = threading.Lock()  # held while there are rounds to run
+        # The thread holds the scheduler only while it works, so an unused model can be collected.
+        self._wakeups = SimpleQueue[Scheduler | None]()
+        self._thread = threading.Thread(
+            target=Scheduler._serve, args=(self._wakeups,), name="foretell", daemon=True
+        )
+        self._thread.start()
+        weakref.finalize(self, self._wakeups.put, None)
+        _SCHEDULERS.add(self)
 
     def __len__(self) -> int:
         """Jobs running or waiting."""
@@ -52,89 +66,129 @@ class Scheduler:
     def submit(self, jobs: Sequence[Job]) -> None:
         self._hand_over()
         with self._lock:
-            if self._closed:
-                raise ForetellError("this model has been closed")
+            if self.stopped:
+                raise UnavailableError(self.stopped)
             self._jobs += jobs
         self._wake()
 
     def receive(self, job: Job) -> Piece:
         """Wait for the job's next piece."""
         piece = job.outbox.get()
-        self._wake()
+        if job.lead is not None:
+            self._wake()
         if isinstance(piece, Exception):
             raise piece
         return piece
 
     def cancel(self, jobs: Sequence[Job]) -> None:
+        """It takes no lock, since the collector calls it for an abandoned stream at any moment."""
         for job in jobs:
             job.cancelled = True
-        with suppress(RuntimeError):  # the interpreter is exiting and takes no more work
-            self._wake()
+        self._wake()
 
-    def between_rounds(self, action: Callable[[], object]) -> None:
-        """Run `action` on the engine's thread once that has nothing to do, and wait for it."""
-        self._thread.submit(action).result()
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """Waits until there is no round to run, and runs none meanwhile."""
+        with self._engine:
+            yield
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
-            self._wake()
-        self._thread.shutdown()
+            self.stopped = self.stopped or "this model has been closed"
+        self._wake()
+        self._wakeups.put(None)
+        self._thread.join()
 
     def _wake(self) -> None:
-        with self._lock:
-            if self._jobs and not self._running:
-                self._thread.submit(self._drain)
+        if self._wakeups.empty() and self._thread.is_alive():
+            self._wakeups.put(self)
+
+    @staticmethod
+    def _serve(wakeups: "SimpleQueue[Scheduler | None]") -> None:
+        while (scheduler := wakeups.get()) is not None:
+            try:
+                scheduler._drain()
+            except BaseException as error:
+                scheduler._die(error)
+                return
+            del scheduler
 
     def _drain(self) -> None:
-        while batch := self._next_batch():
-            self._run(batch)
-        if not self._jobs:
-            self._hand_over()
+        with self._engine:
+            while batch := self._next_batch():
+                self._run(batch)
+            if not self._jobs:
+                self._hand_over()
+
+    def _die(self, error: BaseException) -> None:
+        with self._lock:
+            self.stopped = f"the engine has failed: {cause_of(error)}"
+            jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            _post(job, UnavailableError(self.stopped))
+        log.error("The engine has failed", exc_info=error)
 
     def _next_batch(self) -> list[Job]:
-        with self._lock:
-            for job in [job for job in self._jobs if job.cancelled or self._closed]:
-                self._retire(job, ForetellError("generation was stopped before it finished"))
-            batch = [job for job in self._jobs if not job.paused][: self._max_batch]
-            self._running = bool(batch)
-            return batch
+        for job in [job for job in self._jobs if job.cancelled or self.stopped]:
+            self._retire(job, UnavailableError("generation was stopped before it finished"))
+        return list(islice((job for job in self._jobs if not job.paused), self._max_batch))
 
     def _run(self, batch: Sequence[Job]) -> None:
         try:
             self.loop.run_round([job.generation for job in batch])
         except Exception as error:
-            if len(batch) == 1:
-                self._retire(batch[0], _for_user(error))
-                return
-            for job in batch:  # each goes on alone for a round, so only the culprit fails
-                self.loop.release(job.generation)
-                if not self._deliver(job):
-                    self._run([job])
+            traceback.clear_frames(error.__traceback__)  # which hold the round's caches
+            failure = error
         else:
             for job in batch:
                 self._deliver(job)
+            return
+        first = batch[0]
+        if isinstance(failure, MemoryError) and not first.starved:
+            first.starved = True
+            self.loop.caches.make_way(first.generation)
+        elif len(batch) == 1:
+            self._retire(first, failure)
+        else:
+            for job in batch:  # each goes on alone for a round, so only the culprit fails
+                self._run([job])
 
-    def _deliver(self, job: Job) -> bool:
-        """Whether the job is finished."""
-        piece = job.generation.take_piece()
-        if piece and piece.result:
-            self._retire(job, piece)
-            return True
-        if piece:
-            job.outbox.put(piece)
-            job.notify()
-        return False
+    def _deliver(self, job: Job) -> None:
+        try:
+            news = job.generation.error or job.generation.take_piece()
+        except Exception as error:
+            news = error
+        if isinstance(news, Exception) or (news and news.result):
+            self._retire(job, news)
+        elif news:
+            _post(job, news)
 
     def _retire(self, job: Job, last: Piece | Exception) -> None:
-        with self._lock:
-            self._jobs.remove(job)
-        self.loop.release(job.generation)
-        job.outbox.put(last)
+        try:
+            self.loop.caches.release(job.generation)
+        except Exception as error:
+            last = error
+        if isinstance(last, Exception):
+            traceback.clear_frames(last.__traceback__)
+        if isinstance(last, MemoryError):
+            last = UnavailableError("memory ran out while generating")
+        self._jobs.remove(job)
+        _post(job, last)
+
+
+def _post(job: Job, news: Piece | Exception) -> None:
+    job.outbox.put(news)
+    try:
         job.notify()
+    except Exception:  # nobody is listening any more
+        job.cancelled = True
 
 
-def _for_user(error: Exception) -> Exception:
-    if isinstance(error, MemoryError):
-        return ForetellError("memory ran out while generating; try a shorter prompt or answer")
-    return error
+_SCHEDULERS = weakref.WeakSet[Scheduler]()
+
+
+@atexit.register
+def _close_all() -> None:
+    """This runs once the program's own threads have ended. A round must not outlive Python."""
+    for scheduler in list(_SCHEDULERS):
+        scheduler.close()

@@ -4,16 +4,15 @@ A choice that is not streamed is its streamed deltas joined, so the two cannot d
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from foretell.api.options import Reader
 from foretell.core.results import Piece, Result
 from foretell.engine.generation import Score
 from foretell.engine.scheduler import Job
+from foretell.server.encoding import Json
 from foretell.server.tools import CallParser
-
-Json = dict[str, Any]
 
 
 class Choice(ABC):
@@ -21,21 +20,25 @@ class Choice(ABC):
         self.index = index
         self.job = job
         self.result: Result | None = None
-        self._reader = reader
-        self._deltas: list[Json] = []
+        # Built here, off the event loop.
+        self._vocabulary = reader.grammars.vocabulary if job.generation.request.logprobs else None
+        self._begun = False
 
     def advance(self, piece: Piece) -> Json:
         """The choice's part of a streamed chunk."""
         self.result = piece.result
         reason = piece.result and piece.result.finish_reason
-        self._deltas.append({"index": self.index, "finish_reason": reason} | self._delta(piece))
-        return self._deltas[-1]
+        delta = {"index": self.index, "finish_reason": reason} | self._delta(piece)
+        self._begun = True
+        return delta
 
-    def whole(self) -> Json:
-        reason = self._deltas[-1]["finish_reason"]
-        logprobs = [delta["logprobs"] for delta in self._deltas if delta["logprobs"]]
+    def whole(self, deltas: Sequence[Json]) -> Json:
+        reason = deltas[-1]["finish_reason"]
+        logprobs = [delta["logprobs"] for delta in deltas if delta["logprobs"]]
         joined = {key: _joined(logprobs, key) for key in logprobs[0]} if logprobs else None
-        return {"index": self.index, "finish_reason": reason, "logprobs": joined} | self._body()
+        return {"index": self.index, "finish_reason": reason, "logprobs": joined} | self._body(
+            deltas
+        )
 
     @property
     def completion_tokens(self) -> int:
@@ -45,19 +48,20 @@ class Choice(ABC):
     def _delta(self, piece: Piece) -> Json: ...
 
     @abstractmethod
-    def _body(self) -> Json: ...
+    def _body(self, deltas: Sequence[Json]) -> Json: ...
 
     def _bytes(self, token: int) -> bytes:
         # llguidance marks a special token with a leading 0xFF, which UTF-8 never holds.
-        spelled = self._reader.grammars.vocabulary.decode_bytes([token])
+        assert self._vocabulary
+        spelled = self._vocabulary.decode_bytes([token])
         return spelled.removeprefix(b"\xff") or spelled
 
     def _text(self, token: int) -> str:
         return self._bytes(token).decode(errors="backslashreplace")
 
 
-def _joined(parts: Sequence[Json], key: str) -> list[Any]:
-    return [item for part in parts for item in part.get(key, ())]
+def _joined(parts: Sequence[Json], key: str) -> Iterator[Any]:
+    return (item for part in parts for item in part.get(key, ()))
 
 
 def _scores(piece: Piece) -> list[Score]:
@@ -72,9 +76,7 @@ class ChatChoice(Choice):
 
     def _delta(self, piece: Piece) -> Json:
         delta: Json = (
-            {"content": piece.text}
-            if self._deltas
-            else {"role": "assistant", "content": piece.text}
+            {"content": piece.text} if self._begun else {"role": "assistant", "content": piece.text}
         )
         fields: Json = {"delta": delta, "logprobs": None}
         if self._calls:
@@ -84,18 +86,18 @@ class ChatChoice(Choice):
             if self._calls.count and piece.result and piece.result.finish_reason == "stop":
                 fields["finish_reason"] = "tool_calls"
         if piece.logprobs:
-            content = [
+            content = (
                 self._entry(token, logprob)
                 | {"top_logprobs": [self._entry(*t) for t in top.items()]}
                 for token, (logprob, top) in zip(piece.tokens, _scores(piece), strict=True)
-            ]
+            )
             fields["logprobs"] = {"content": content}
         return fields
 
-    def _body(self) -> Json:
-        deltas = [delta["delta"] for delta in self._deltas]
+    def _body(self, deltas: Sequence[Json]) -> Json:
+        deltas = [delta["delta"] for delta in deltas]
         message: Json = {"role": "assistant", "content": "".join(d["content"] for d in deltas)}
-        if calls := _joined(deltas, "tool_calls"):
+        if calls := list(_joined(deltas, "tool_calls")):
             message["tool_calls"] = [{k: v for k, v in c.items() if k != "index"} for c in calls]
             message["content"] = message["content"] or None
         return {"message": message}
@@ -105,13 +107,22 @@ class ChatChoice(Choice):
 
 
 class TextChoice(Choice):
-    """`echo` is the prompt's text, to put first. With `echo_only`, the new token is left out."""
+    """`echo` is the prompt's text, to put first, and `scores` will hold its tokens' before any
+    piece comes. With `echo_only`, the new token is left out."""
 
     def __init__(
-        self, index: int, job: Job, reader: Reader, echo: str | None, *, echo_only: bool
+        self,
+        index: int,
+        job: Job,
+        reader: Reader,
+        echo: str | None,
+        scores: Sequence[Score],
+        *,
+        echo_only: bool,
     ) -> None:
         super().__init__(index, job, reader)
         self._echo = echo
+        self._prompt_scores = scores
         self._echo_only = echo_only
         self._offset = 0
 
@@ -124,14 +135,14 @@ class TextChoice(Choice):
         text, tokens, scores = piece.text, piece.tokens, list[Score | None](_scores(piece))
         if self._echo_only:
             text, tokens, scores, fields = "", [], [], {"finish_reason": "length"}
-        if self._echo is not None and not self._deltas:
+        if self._echo is not None and not self._begun:
             text, tokens = self._echo + text, [*generation.request.prompt, *tokens]
-            scores = [None, *generation.prompt_scores, *scores]
+            scores = [None, *self._prompt_scores, *scores]
         logprobs = self._logprobs(tokens, scores) if generation.request.logprobs else None
         return {"text": text, "logprobs": logprobs, **fields}
 
-    def _body(self) -> Json:
-        return {"text": "".join(delta["text"] for delta in self._deltas)}
+    def _body(self, deltas: Sequence[Json]) -> Json:
+        return {"text": "".join(delta["text"] for delta in deltas)}
 
     def _logprobs(self, tokens: Sequence[int], scores: Sequence[Score | None]) -> Json:
         offsets = []
@@ -139,12 +150,12 @@ class TextChoice(Choice):
             offsets.append(self._offset)
             self._offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))  # characters
         return {
-            "tokens": [self._text(token) for token in tokens],
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [
+            "tokens": map(self._text, tokens),
+            "token_logprobs": (score and score.logprob for score in scores),
+            "top_logprobs": (
                 score
                 and {self._text(t): v for t, v in (score.top | {token: score.logprob}).items()}
                 for token, score in zip(tokens, scores, strict=True)
-            ],
-            "text_offset": offsets,
+            ),
+            "text_offset": iter(offsets),
         }

@@ -1,5 +1,6 @@
-"""What a request must pass before its body is read."""
+"""What a request must pass before its body is read, and the limits on its size and pace."""
 
+import asyncio
 import secrets
 
 from starlette.datastructures import Headers
@@ -16,19 +17,32 @@ class Guards:
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (refusal := self._refusal(scope)):
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        if refusal := self._refusal(scope):
             return await error_response(refusal)(scope, receive, send)
-        received = 0
+        patience, received = self._settings.client_timeout, 0
+        deadline: float | None = asyncio.get_running_loop().time() + patience
 
-        async def counted() -> Message:  # a chunked body states no length
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
+        async def bounded_receive() -> Message:
+            nonlocal received, deadline
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                problem = f"the body did not arrive within {patience:g} s"
+                raise HTTPException(408, problem, {"Connection": "close"}) from None
+            received += len(message.get("body", b""))  # a chunked body states no length
             if received > MOST_BODY_BYTES:
                 raise _too_large()
+            deadline = deadline if message.get("more_body") else None
             return message
 
-        return await self._app(scope, counted, send)
+        async def bounded_send(message: Message) -> None:
+            async with asyncio.timeout(patience):
+                await send(message)
+
+        return await self._app(scope, bounded_receive, bounded_send)
 
     def _refusal(self, scope: Scope) -> HTTPException | None:
         headers, settings = Headers(scope=scope), self._settings

@@ -57,8 +57,11 @@ def plan_completion(runtime: Runtime, body: CompletionBody) -> list[Choice]:
             echo = (
                 prompt if isinstance(prompt, str) else reader.tokenizer.decode(prompt, special=True)
             )
-            request = replace(request, score_prompt=request.logprobs)
-        for choice in range(body.n or 1):
-            job = runtime.job_for(replace(request, choice=choice), options)
-            choices.append(TextChoice(len(choices), job, reader, echo, echo_only=echo_only))
+        # Only the first choice scores the prompt. Prompts are read in order, so it is done first.
+        first = replace(request, score_prompt=bool(body.echo) and request.logprobs)
+        others = (replace(request, choice=choice) for choice in range(1, body.n or 1))
+        jobs = [runtime.job_for(each, options) for each in (first, *others)]
+        scores = jobs[0].generation.prompt_scores
+        for job in jobs:
+            choices.append(TextChoice(len(choices), job, reader, echo, scores, echo_only=echo_only))
     return choices

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
@@ -14,6 +14,10 @@ from foretell.server.settings import (
     MOST_TOP_LOGPROBS,
 )
 
+_Item = TypeVar("_Item")
+
+# Validation stops at the first bad item: a list of a million would make as many errors.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=MOST_STOP_CHARACTERS)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 
@@ -23,7 +27,7 @@ class TextPart(BaseModel):
     text: str
 
 
-Content = str | list[TextPart]
+Content = str | Many[TextPart]
 
 
 def text_of(content: Content | None) -> str:
@@ -48,7 +52,7 @@ class Body(BaseModel):
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
+    stop: Stop | Annotated[Many[Stop], Field(max_length=MOST_STOPS)] | None = None
     prediction: Prediction | None = None
     draft: Literal["auto", "none"] = "auto"  # never a name: a request cannot load anything
     temperature: float | None = None
@@ -59,7 +63,7 @@ class Body(BaseModel):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
     ignore_eos: bool | None = None
     response_format: dict[str, Any] | None = None
 
@@ -81,7 +85,7 @@ class Body(BaseModel):
 
 
 class CompletionBody(Body):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     echo: bool | None = None
     logprobs: TopCount | None = None
 
@@ -106,7 +110,7 @@ class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
 
     def for_template(self) -> dict[str, Any]:
@@ -134,9 +138,9 @@ class Tool(BaseModel):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Many[Message], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
-    tools: list[Tool] | None = None
+    tools: Many[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     chat_template_kwargs: dict[str, Any] | None = None

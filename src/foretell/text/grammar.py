@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
+from foretell.text.schemas import check_depth
 from foretell.text.tokenizer import Tokenizer
 
 MOST_SCHEMA_CHARACTERS = 65_536
@@ -79,6 +80,7 @@ class Grammars:
             text = json.dumps(schema)
             if len(text) > MOST_SCHEMA_CHARACTERS:
                 raise ValueError(f"it is longer than {MOST_SCHEMA_CHARACTERS} characters")
+            check_depth(json.loads(text))
             # With free white space, a small model can write nothing else until it runs out.
             grammar = LLMatcher.grammar_from_json_schema(
                 text,

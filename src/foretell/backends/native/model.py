@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
-from foretell.backends.machine import check_memory, default_threads
+from foretell.backends.machine import check_memory, default_threads, free_memory
 from foretell.backends.native import _core
 from foretell.backends.native.assembly import Assembly
 from foretell.backends.native.description import Description
@@ -80,6 +80,13 @@ class NativeModel:
         name, description = self.weights.name, self.weights.description
         terms = _changes(name, description, adapter).terms or self._terms
         return NativeModel(self.weights, _kept(name, description, layers), terms)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._decoder.cache_bytes
+
+    def free_memory(self) -> int:
+        return free_memory()
 
     def new_cache(self) -> _core.Cache:
         return self._decoder.new_cache()

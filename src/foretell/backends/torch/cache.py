@@ -1,5 +1,6 @@
 """Keys and values written by slot, so that rolling back copies no prefix."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,10 @@ _GROWTH = 256  # slots
 
 Buffers = Sequence[Sequence[torch.Tensor]]  # [layer][keys or values]
 Move = Callable[[Sequence[int], int], None]  # moves these slots to a run that starts at that one
+
+
+def _capacity(slots: int) -> int:
+    return slots + max(_GROWTH, slots // 4)
 
 
 class _Layer(DynamicLayer):
@@ -29,7 +34,7 @@ class _Layer(DynamicLayer):
             self.lazy_initialization(key_states, value_states)
             self.buffers = [key_states[..., :0, :], value_states[..., :0, :]]
         if end > self.buffers[0].shape[-2]:
-            spare = (0, 0, 0, end - start + max(_GROWTH, end // 4))
+            spare = (0, 0, 0, _capacity(end) - start)
             self.buffers = [torch.nn.functional.pad(b[..., :start, :], spare) for b in self.buffers]
         for buffer, states in zip(self.buffers, (key_states, value_states), strict=True):
             buffer[..., start:end, :] = states
@@ -45,8 +50,18 @@ def check_path(parents: Sequence[int], path: Sequence[int]) -> None:
         raise ValueError("the nodes to keep are not a path from a root")
 
 
-class TorchCache:
+class Usage:
+    """The memory of one model's caches."""
+
     def __init__(self) -> None:
+        self.slot_bytes = 0  # known after the first pass
+        self.by_cache: dict[int, int] = {}  # by each one's id
+
+
+class TorchCache:
+    def __init__(self, usage: Usage) -> None:
+        self._usage = usage
+        weakref.finalize(self, usage.by_cache.pop, id(self), None)
         self.length = 0
         self.parents: list[int] = []  # of the pending nodes
         self._inner = transformers.Cache(layer_class_to_replicate=_Layer)
@@ -64,6 +79,17 @@ class TorchCache:
     def nbytes(self) -> int:
         own = slice(self.used if self._lenders_move else None)
         return sum(buffer[..., own, :].nbytes for pair in self.buffers for buffer in pair)
+
+    def growth(self, length: int) -> int:
+        slots = min((pair[0].shape[-2] for pair in self.buffers), default=0)
+        return (_capacity(length) - slots) * self._usage.slot_bytes if length > slots else 0
+
+    def count_bytes(self) -> None:
+        """After anything that allocates."""
+        self._usage.by_cache[id(self)] = self.nbytes
+        if not self._usage.slot_bytes:
+            slots = (buffer[..., :1, :] for pair in self.buffers for buffer in pair)
+            self._usage.slot_bytes = sum(slot.nbytes for slot in slots)
 
     def exposed(self) -> transformers.Cache:
         """For the next pass to add to."""
@@ -88,9 +114,10 @@ class TorchCache:
         self.length, self.parents = length, []
 
     def fork(self, length: int) -> "TorchCache":
-        copy = TorchCache()
+        copy = TorchCache(self._usage)
         copy._fill(self.buffers, length)
         copy.length = length
+        copy.count_bytes()
         return copy
 
     def borrow(self, buffers: Buffers, move: Move) -> None:
@@ -107,6 +134,7 @@ class TorchCache:
     def give_back(self) -> None:
         self._fill(self.buffers, self.used)
         self._lenders_move = None
+        self.count_bytes()
 
     @torch.inference_mode()
     def _fill(self, buffers: Buffers, slots: int) -> None:

@@ -8,7 +8,8 @@ from typing import Any, Self
 import torch
 
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
-from foretell.backends.torch.cache import TorchCache
+from foretell.backends.machine import free_memory
+from foretell.backends.torch.cache import TorchCache, Usage
 from foretell.backends.torch.logits import TorchLogits
 from foretell.backends.torch.masks import as_masks, lay_out, windows_of
 from foretell.backends.torch.probes import check_rollback, runs_trees
@@ -40,6 +41,7 @@ class TorchModel:
         adapter: Adapter | None = None,
     ) -> None:
         self._original, self.name, self._adapter = original, name, adapter
+        self._usage = Usage()
         self.module = variant(original, name, layers, adapter)
         config = self.module.config.get_text_config()
         self.context = context_of(config)
@@ -63,15 +65,31 @@ class TorchModel:
         """A model over the same memory. An adapter given here replaces this model's."""
         return type(self)(self._original, self.name, layers, adapter or self._adapter)
 
+    @property
+    def cache_bytes(self) -> int:
+        return sum(self._usage.by_cache.copy().values())
+
+    def free_memory(self) -> int:
+        if not self.embeddings.is_cuda:  # Apple's GPUs share the host's memory
+            return free_memory()
+        device = self.embeddings.device
+        pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + pooled
+
     def new_cache(self) -> Cache:
-        return TorchCache()
+        return TorchCache(self._usage)
 
     @torch.no_grad()
     def forward(self, steps: Sequence[Step]) -> list[TorchLogits]:
         outputs = []
         for cache, tree, scored in steps:
             assert isinstance(cache, TorchCache)
-            logits = self._run(cache, tree, max(1, scored))
+            try:
+                logits = self._run(cache, tree, max(1, scored))
+            except torch.OutOfMemoryError as error:
+                raise MemoryError from error
+            finally:
+                cache.count_bytes()
             outputs.append(TorchLogits(logits[len(logits) - scored :].float()))
         if not self.embeddings.is_cpu:  # or the policy would time the launches and not the work
             torch.accelerator.synchronize(self.embeddings.device)

@@ -1,0 +1,80 @@
+"""One memory budget for the keys and values of a target, its drafts and their cached prefixes."""
+
+import sys
+from typing import Any
+
+from foretell.core.errors import UnavailableError
+from foretell.core.prefixes import PrefixCache
+from foretell.core.protocols import Cache, Model
+
+DEFAULT_SHARE = 0.8  # of the memory that is free once the models are loaded
+_HEADROOM = 128 << 20  # bytes of the device's memory that are left for passes and for Python
+
+
+class Budget:
+    """Whoever is about to grow a cache claims the memory first. Claims last for one round.
+
+    The device's own free memory bounds it too, since other programs may have taken some.
+    """
+
+    def __init__(self, limit: int = sys.maxsize) -> None:
+        self.limit = limit
+        self._prefixes: list[tuple[Model, PrefixCache[Any]]] = []
+        self._claims: dict[int, tuple[Cache, int]] = {}  # by the cache's id, with its length
+        self._free = (0, 0, 0)  # the last reading: for which model's id, at what use, and the bytes
+
+    @property
+    def used(self) -> int:
+        return sum(model.cache_bytes for model, _ in self._prefixes)
+
+    def add(self, model: Model, prefixes: PrefixCache[Any]) -> None:
+        self._prefixes = [*self._prefixes, (model, prefixes)]
+
+    def claim(self, model: Model, cache: Cache, length: int) -> bool:
+        """Room for `length` tokens, made by dropping cached prefixes if that can be enough."""
+        while 0 < (shortfall := self.shortfall(model, cache, length)) <= self.prefix_bytes:
+            self.drop_prefix()
+        if shortfall <= 0:
+            self._claims[id(cache)] = (cache, length)
+        return shortfall <= 0
+
+    def shortfall(self, model: Model, cache: Cache, length: int) -> int:
+        """The bytes that a claim lacks, if that is positive."""
+        if not (needed := cache.growth(length)):
+            return 0
+        needed += sum(each.growth(n) for each, n in self._claims.values() if each is not cache)
+        used = self.used
+        # Reading the device takes a tenth of a millisecond, too long to do for every claim.
+        if self._free[:2] != (id(model), used) or needed > self._free[2]:
+            self._free = (id(model), used, model.free_memory() - _HEADROOM)
+        return needed - min(self.limit - used, self._free[2])
+
+    def withdraw(self, cache: Cache) -> None:
+        self._claims.pop(id(cache), None)
+
+    def end_round(self) -> None:
+        self._claims.clear()
+
+    @property
+    def prefix_bytes(self) -> int:
+        return sum(prefixes.nbytes for _, prefixes in self._prefixes)
+
+    def drop_prefix(self) -> None:
+        """The oldest, of the model that has the most."""
+        max((each for _, each in self._prefixes), key=lambda each: each.nbytes).drop_oldest()
+
+    def refusal(self, model: Model, length: int) -> UnavailableError:
+        """For a sequence that does not fit even alone."""
+        needed = model.new_cache().growth(length)
+        room = f"cache_memory is {_megabytes(self.limit)}"
+        if needed <= self.limit:
+            free = self.used + model.free_memory() - _HEADROOM
+            room = f"only {_megabytes(max(0, min(self.limit, free)))} is free"
+        return UnavailableError(
+            f"memory ran out: {length} tokens need {_megabytes(needed)} for their keys and values, "
+            f"and {room}"
+        )
+
+
+def _megabytes(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count} bytes"

@@ -1,0 +1,145 @@
+"""Which generations have a cache, within the memory budget.
+
+Text does not depend on cache hits, so any cache can be dropped and computed again. Under pressure
+the cheapest to lose goes first: cached prefixes, then drafts' caches, then those of generations
+whose readers have paused them, and last the newest generation's.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+from foretell.core import tuning
+from foretell.core.budget import Budget
+from foretell.core.prefixes import PrefixCache, common_length
+from foretell.core.protocols import Cache, Model
+from foretell.drafters.model import ModelDrafter
+from foretell.engine.generation import Generation
+
+
+def _draft_models(generation: Generation) -> list[ModelDrafter]:
+    return [drafter for drafter in generation.drafters if isinstance(drafter, ModelDrafter)]
+
+
+class Caches:
+    def __init__(self, target: Model, prefixes: PrefixCache[Cache], budget: Budget) -> None:
+        budget.add(target, prefixes)
+        self.prefixes = prefixes
+        self.budget = budget
+        self.preemptions = 0  # how often a running generation has been set aside
+        self._target = target
+        self._held: dict[Generation, Cache] = {}
+        self._full = False  # then nothing is admitted until a generation ends
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def schedule(self, batch: Sequence[Generation]) -> dict[Generation, Cache]:
+        """Those that can run now, oldest first, with memory claimed for all their tokens.
+
+        One that does not fit even alone gets an error.
+        """
+        for generation in batch:
+            if generation in self._held and not self._claim(generation, batch):
+                self._set_aside(generation)
+        for generation in batch:
+            if self._full and any(each in self._held for each in batch):
+                break
+            if generation not in self._held and not generation.error:
+                self._admit(generation, batch)
+        return {each: self._held[each] for each in batch if each in self._held}
+
+    def claim_tree(self, generation: Generation, nodes: int) -> bool:
+        length = len(generation.context.tokens) + nodes
+        return self.budget.claim(self._target, self._held[generation], length)
+
+    def roll_back(self, batch: Sequence[Generation]) -> None:
+        """Undo a round that failed before any token was emitted. No kept token is lost."""
+        for generation in batch:
+            self._release_drafts(generation)
+            if cache := self._held.get(generation):
+                cache.truncate(cache.length)
+
+    def make_way(self, generation: Generation) -> None:
+        """The system refused it memory, so drop everything else."""
+        for other in list(self._held):
+            if other is not generation:
+                self._set_aside(other)
+        self._full = True
+        while self.budget.prefix_bytes:
+            self.budget.drop_prefix()
+
+    def release(self, generation: Generation) -> None:
+        """It has ended, at any point. One part's failure does not keep the others' memory."""
+        self._full = False
+        with ExitStack() as stack:
+            stack.callback(self._release_cache, generation)
+            for drafter in generation.drafters:
+                stack.callback(drafter.release, generation.context)
+
+    def _admit(self, generation: Generation, batch: Sequence[Generation]) -> None:
+        context = generation.context
+        tokens = context.tokens[: len(generation.prompt_scores) if generation.scoring else -1]
+        shared = self.prefixes.shared_length(tokens, context.scope)
+        if self._waits_for_prefix(generation, tokens, shared):
+            return
+        cache = self._held[generation] = self.prefixes.acquire(tokens, context.scope)
+        if not generation.decoding:
+            generation.checkpoints.add(shared)
+            generation.tally.cached_tokens = cache.length
+        if not self._claim(generation, batch):
+            self._full = True
+            self._release_cache(generation)
+
+    def _waits_for_prefix(self, generation: Generation, tokens: Sequence[int], shared: int) -> bool:
+        """Whether another is about to read much more of these tokens than any cache holds now."""
+        for other, cache in self._held.items():
+            if not other.decoding and other.context.scope is generation.context.scope:
+                common = common_length(np.array(tokens), np.array(other.request.prompt))
+                if common >= max(shared, cache.length) + tuning.LEAST_SHARED:
+                    other.checkpoints.add(common)
+                    return True
+        return False
+
+    def _claim(self, generation: Generation, batch: Sequence[Generation]) -> bool:
+        request = (self._target, self._held[generation], len(generation.context.tokens))
+        while not self.budget.claim(*request):
+            losses = list(self._losses(generation, batch))
+            if not losses or self.budget.shortfall(*request) > sum(size for size, _ in losses):
+                if not any(each in self._held for each in batch if each is not generation):
+                    generation.error = self.budget.refusal(self._target, request[2])
+                return False
+            losses[0][1]()
+        return True
+
+    def _losses(
+        self, generation: Generation, batch: Sequence[Generation]
+    ) -> Iterator[tuple[int, Callable[[], None]]]:
+        """What may be dropped for its sake, cheapest first, with the most that each would free."""
+        if size := self.budget.prefix_bytes:
+            yield size, self.budget.drop_prefix
+        for other in reversed(self._held):
+            if size := sum(each.bytes_held(other.context) for each in _draft_models(other)):
+                yield size, partial(self._release_drafts, other)
+        paused = [other for other in self._held if other not in batch]
+        for other in (*paused, *batch[: batch.index(generation) : -1]):
+            if other in self._held:
+                yield self._held[other].nbytes, partial(self._set_aside, other)
+
+    def _set_aside(self, generation: Generation) -> None:
+        """It will go on from its tokens so far."""
+        self.preemptions += not generation.error
+        self._full = True
+        self._release_drafts(generation)
+        self._release_cache(generation)
+
+    def _release_drafts(self, generation: Generation) -> None:
+        for drafter in _draft_models(generation):
+            drafter.release(generation.context)
+
+    def _release_cache(self, generation: Generation) -> None:
+        if (cache := self._held.pop(generation, None)) is not None:
+            self.budget.withdraw(cache)
+            self.prefixes.release(generation.context.tokens, cache)

@@ -1,0 +1,63 @@
+import pytest
+
+import foretell
+from foretell import DraftModel, ForetellError
+from foretell.core import checks
+
+import tiny
+
+PAGE = 64 * 3 * 2 * 2 * 16 * 4  # slots, layers, heads, keys and values, padded width, f32
+
+
+@pytest.mark.parametrize(("backend", "limit"), [("native", 10 * PAGE), ("torch", 14 * PAGE)])
+def test_a_small_budget_changes_no_text_and_is_kept(target, draft, backend, limit, monkeypatch):
+    prompts = [tiny.random_tokens(20 + 7 * seed, seed) for seed in range(10)]
+    options = {"max_tokens": 90, "ignore_eos": True, "logprobs": backend == "native"}
+    settings = {"backend": backend, "device": "cpu"}
+    with foretell.load(target, draft=None, **settings) as llm:
+        expected = [(each.tokens, each.logprobs) for each in llm.generate_many(prompts, **options)]
+    with foretell.load(
+        target, draft=DraftModel(draft, gamma=3), cache_memory=limit, **settings
+    ) as llm:
+        runtime, peaks = llm._runtime, []
+        forward = runtime.models.target.forward
+        monkeypatch.setattr(
+            runtime.models.target,
+            "forward",
+            lambda steps: (forward(steps), peaks.append(runtime.budget.used))[0],
+        )
+        results = llm.generate_many(prompts, **options)
+    assert [(each.tokens, each.logprobs) for each in results] == expected
+    assert limit / 2 < max(peaks) <= limit
+
+
+def test_what_can_never_fit_is_refused_at_once(target):
+    with foretell.load(target, draft=None, device="cpu", cache_memory=3 * PAGE) as llm:
+        with pytest.raises(ForetellError, match=r"need 0\.2 MB.*cache_memory is 0\.1 MB"):
+            llm.stream([1] * 200)
+        with pytest.raises(ForetellError, match="cache_memory"):
+            llm.stream([1], max_tokens=200, ignore_eos=True)
+        assert len(llm.generate([1] * 100, max_tokens=93, ignore_eos=True).tokens) == 93
+
+
+def test_sizes_as_people_write_them():
+    texts = ("4GB", "4 g", "1.5GiB", "512mb", "2048", 7, 4e9)
+    expected = [4 * 10**9, 4 * 10**9, 3 << 29, 512 * 10**6, 2048, 7, 4 * 10**9]
+    assert [checks.size("size", text) for text in texts] == expected
+    for bad in ("", "lots", "-1GB", 0, True, float("nan"), "4XB"):
+        with pytest.raises(ForetellError, match="cache_memory must be"):
+            foretell.load("nowhere", cache_memory=bad)
+
+
+def test_a_huge_prompt_is_refused_after_little_tokenizing(tmp_path, monkeypatch):
+    folder = tiny.save(tiny.model(max_position_embeddings=100_000), tmp_path)
+    with foretell.load(folder, draft=None, device="cpu") as llm:
+        tokenizer, sizes = llm._runtime.reader.tokenizer, []
+        encode = tokenizer.encode
+        monkeypatch.setattr(
+            tokenizer, "encode", lambda text, **how: sizes.append(len(text)) or encode(text, **how)
+        )
+        with pytest.raises(ForetellError, match="maximum context length is 100000"):
+            llm.stream("word " * 800_000)
+        assert sum(sizes) < 200_000
+        llm.stream("word " * 19_990).close()

@@ -1,0 +1,193 @@
+// Seeded random shapes, trees and cache operations, for the sanitizers. Every node's logits must
+// equal those of its text run as one chain on an empty cache.
+#include <algorithm>
+#include <cstdio>
+#include <random>
+#include <thread>
+
+#include "attention.h"
+#include "decoder.h"
+#include "vocabulary.h"
+
+using namespace foretell;
+using Floats = std::vector<float>;
+using Text = std::vector<int>;
+
+namespace {
+
+constexpr int kTokens = 7;
+constexpr Format kFormats[] = {Format::f32,  Format::f16,  Format::bf16,
+                               Format::int8, Format::int4, Format::compact};
+
+std::atomic<int> failures{0};
+
+struct Sequence {
+  std::unique_ptr<Cache> cache;
+  Text text;
+};
+
+class Trial {
+ public:
+  Trial(std::shared_ptr<Processor> processor, unsigned seed)
+      : seed_(seed), random_(seed), processor_(std::move(processor)), hidden_(pick(1, 70)),
+        embeddings_(floats(kTokens * hidden_, 1)), model_(decoder()) {}
+
+  void run() {
+    std::vector<Sequence> sequences;
+    sequences.push_back({model_.new_cache(), {}});
+    for (int round = 0; round < 12; ++round) {
+      auto& [cache, text] = sequences[pick(0, int(sequences.size()) - 1)];
+      int length = cache->reusable(pick(0, cache->length())), operation = pick(0, 5);
+      if (operation == 0) cache->checkpoint();
+      if (operation == 1) cache->truncate(length), text.resize(length);
+      if (operation > 1 && operation < 4 && sequences.size() < 3) {
+        sequences.push_back({cache->fork(length), {text.begin(), text.begin() + length}});
+      }
+      pass(sequences);
+    }
+    sequences.clear();
+    expect(model_.cache_bytes() == 0, "freeing every page");
+  }
+
+ private:
+  int pick(int low, int high) { return low + int(random_() % unsigned(high - low + 1)); }
+
+  Floats floats(size_t count, float size) {
+    Floats values(count);
+    for (float& value : values) value = size * (random_() / 0x1p31f - 1);
+    return values;
+  }
+
+  void expect(bool passed, const char* what) {
+    if (!passed) std::printf("%s, seed %u: %s failed\n", processor_->kernels.name, seed_, what);
+    failures += !passed;
+  }
+
+  // Of one or two matrices, each in any format.
+  Projection projection(int outputs, int inputs) {
+    std::vector<Linear> parts;
+    int first = pick(1, outputs);
+    for (int rows : {first, outputs - first}) {
+      if (!rows) continue;
+      Floats weights = floats(rows * inputs, 0.2f);
+      auto matrix =
+          std::make_shared<Matrix>(*processor_, reinterpret_cast<uint8_t*>(weights.data()), rows,
+                                   inputs, Format::f32, kFormats[pick(0, 5)]);
+      parts.push_back({matrix, floats(rows * pick(0, 1), 0.1f), {}});
+    }
+    return Projection(parts);
+  }
+
+  Norm norm() { return {floats(hidden_, 1), floats(hidden_ * pick(0, 1), 0.1f), 1e-5f}; }
+
+  Layer layer() {
+    AttentionSettings settings{};
+    settings.kv_heads = pick(1, 2);
+    settings.heads = settings.kv_heads * pick(1, 5);
+    settings.head_dim = 2 * pick(1, 20);
+    settings.scoring = {0.3f, 2.0f * pick(0, 1), pick(0, 1) * pick(1, 80)};
+    settings.rope = std::make_shared<Rope>(Rope{floats(pick(1, settings.head_dim / 2), 1), 1});
+    settings.growth_period = 1;
+    settings.wide_cache = seed_ % 2;
+    auto mixer = std::make_shared<Attention>(settings);
+    int inner = pick(1, 140);
+    Block mixing{
+        norm(), projection(mixer->inputs(), hidden_), projection(hidden_, mixer->outputs()), {}, 1};
+    Block feeding{norm(), projection(inner * pick(1, 2), hidden_), projection(hidden_, inner),
+                  norm(), 0.5f};
+    return {mixing, mixer, {{feeding, Activation(pick(0, 2)), {}}}, 1};
+  }
+
+  Decoder decoder() {
+    return {processor_, {}, {layer(), layer()}, {norm(), projection(pick(1, 90), hidden_), 1, 0}};
+  }
+
+  Outputs forward(const std::vector<Step>& steps, const Text& tokens) {
+    Floats rows;
+    for (int token : tokens) {
+      rows.insert(rows.end(), embeddings_.data() + token * hidden_,
+                  embeddings_.data() + (token + 1) * hidden_);
+    }
+    return model_.forward(steps, {rows.data(), nullptr, tokens.size(), {}});
+  }
+
+  // A random tree for each sequence, in one batch. The path to its last node is kept.
+  void pass(std::vector<Sequence>& sequences) {
+    std::vector<Step> steps;
+    Text tokens;
+    size_t allowed = model_.cache_bytes();
+    for (auto& [cache, text] : sequences) {
+      Step step{cache.get(), {}, 1};
+      for (int node = 0, count = pick(1, 50), reach = pick(0, 2); node < count; ++node) {
+        step.parents.push_back(std::max(-1, node - 1 - pick(0, reach)));
+        tokens.push_back(pick(0, kTokens - 1));
+      }
+      allowed += cache->growth(cache->length() + int(step.parents.size()));
+      steps.push_back(step);
+    }
+    Outputs outputs = forward(steps, tokens);
+    expect(model_.cache_bytes() <= allowed, "growing no more than was said");
+
+    const int* own = tokens.data();
+    for (size_t i = 0; i < steps.size(); ++i) {
+      const std::vector<int>& parents = steps[i].parents;
+      std::vector<int> path;
+      for (int node = int(parents.size()) - 1; node >= 0; node = parents[node]) {
+        path.insert(path.begin(), node);
+      }
+      sequences[i].cache->keep(path);
+      for (int node : path) sequences[i].text.push_back(own[node]);
+      own += parents.size();
+      if (pick(0, 3) == 0) compare(sequences[i].text, &outputs.logits[i * model_.vocabulary()]);
+    }
+  }
+
+  void compare(const Text& text, const float* logits) {
+    auto cache = model_.new_cache();
+    Step chain{cache.get(), {}, 1};
+    for (size_t node = 0; node < text.size(); ++node) chain.parents.push_back(int(node) - 1);
+    int size = model_.vocabulary();
+    expect(std::equal(logits, logits + size, forward({chain}, text).logits.get()), "the same bits");
+    Logits row{processor_->kernels, logits, size};
+    Filter filter{0.5f * pick(0, 2), pick(0, size), 0.9f, 0.01f};
+    expect(!row.rank(filter, seed_, pick(1, 8)).first.empty(), "sampling");
+  }
+
+  const unsigned seed_;
+  std::mt19937 random_;
+  const std::shared_ptr<Processor> processor_;
+  const int hidden_;
+  const Floats embeddings_;
+  Decoder model_;
+};
+
+// Many short jobs, some after the workers have gone to sleep. Each index must run exactly once.
+void exercise_pool(int threads) {
+  Pool pool(threads);
+  std::vector<int> runs;
+  for (int job = 0; job < 2000; ++job) {
+    runs.assign(job % 23, 0);
+    pool.run(int(runs.size()), [&](int index, int) { ++runs[index]; });
+    failures += std::count(runs.begin(), runs.end(), 1) != int(runs.size());
+    if (job % 200 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));
+  }
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  unsigned seeds = count > 1 ? std::stoi(arguments[1]) : 10;
+  for (int threads : {2, 5}) exercise_pool(threads);
+  for (const std::string& set : instruction_sets()) {
+    // Two callers share a processor, as a target and a draft of two threads can.
+    auto processor = std::make_shared<Processor>(set, 3);
+    auto trials = [&](unsigned first) {
+      for (unsigned seed = first; seed < seeds; seed += 2) Trial(processor, seed).run();
+    };
+    std::thread other(trials, 1);
+    trials(0);
+    other.join();
+    std::printf("fuzzed %s\n", set.c_str());
+  }
+  return failures != 0;
+}

@@ -1,0 +1,121 @@
+"""An exception at each stage of a round costs only the request at fault."""
+
+import gc
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+from foretell.core.errors import UnavailableError
+from foretell.core.prefixes import PrefixCache
+from foretell.drafters.lookup import LookupDrafter
+from foretell.drafters.model import ModelDrafter
+from foretell.engine.generation import Generation
+from foretell.engine.scheduler import Job, Scheduler
+
+from fakes import (
+    FakeCache,
+    FakeModel,
+    drafting,
+    generate,
+    nearly_scrambled,
+    new_generation,
+    new_loop,
+    outcome,
+    result_of,
+)
+
+# For each stage: the method, and from its arguments the tokens that it is working on.
+STAGES = {
+    "acquire": (PrefixCache, "acquire", lambda _, tokens, *rest: tokens),
+    "read": (LookupDrafter, "read", lambda _, context, length: context.tokens),
+    "guess": (LookupDrafter, "extend", lambda _, proposal, floor: proposal.context.tokens),
+    "draft": (ModelDrafter, "_vote", lambda _, proposal, forecast: proposal.context.tokens),
+    "pass": (FakeModel, "_run", lambda _, cache, tree, scored: [*cache.tokens, *tree.tokens]),
+    "emit": (Generation, "emit", lambda generation, *rest: generation.context.tokens),
+    "observe": (ModelDrafter, "observe", lambda _, proposal, logits: proposal.context.tokens),
+    "keep": (FakeCache, "keep", lambda cache, path: cache.tokens),
+    "deliver": (Generation, "take_piece", lambda generation: generation.context.tokens),
+    "retire": (LookupDrafter, "release", lambda _, context: context.tokens),
+}
+ONCE = ("acquire", "read", "retire")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("stage", STAGES)
+def test_only_the_request_at_fault_fails(stage, seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    culprit, due = int(random.integers(5)), 0 if stage in ONCE else int(random.integers(20, 45))
+    asks = [{"prompt": [token] * 20, "max_tokens": 30} for token in range(5)]
+    expected = [outcome(generate(FakeModel(), **ask)) for ask in asks]
+    owner, name, tokens_of = STAGES[stage]
+    original = getattr(owner, name)
+
+    def faulty(*arguments):
+        tokens = tokens_of(*arguments)
+        if len(tokens) > due and tokens[0] == culprit:
+            raise ZeroDivisionError
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, faulty)
+    target, draft = FakeModel(), FakeModel(nearly_scrambled)
+    drafters = [LookupDrafter(shared=True), drafting(draft, gamma=2)]
+    scheduler = Scheduler(new_loop(target), 4)
+    jobs = [Job(new_generation(drafters, **ask)) for ask in asks]
+    scheduler.submit(jobs)
+    for token, job in enumerate(jobs):
+        if token == culprit:
+            with pytest.raises(ZeroDivisionError):
+                result_of(scheduler, job)
+        else:
+            assert outcome(result_of(scheduler, job)) == expected[token]
+    assert len(target.texts) <= len(asks)  # no prompt was read again
+    assert (len(scheduler), len(scheduler.loop.caches), scheduler.stopped) == (0, 0, None)
+
+
+def test_if_the_engine_dies_everyone_is_told():
+    def dying(history):
+        raise SystemExit("gone")
+
+    scheduler = Scheduler(new_loop(FakeModel(dying)), 1)
+    jobs = [Job(new_generation([])) for _ in range(3)]
+    scheduler.submit(jobs[:2])
+    for job in jobs[:2]:
+        with pytest.raises(UnavailableError, match="the engine has failed: gone"):
+            result_of(scheduler, job)
+    with pytest.raises(UnavailableError, match="gone"):
+        scheduler.submit(jobs[2:])
+
+
+def test_cancelling_takes_no_lock_and_an_unused_scheduler_is_collected():
+    scheduler = Scheduler(new_loop(FakeModel()), 1)
+    job = Job(new_generation([]), lead=1)
+    scheduler.submit([job])
+    with scheduler._lock, scheduler.idle():  # where the collector may interrupt a thread
+        scheduler.cancel([job])
+    thread, reference = scheduler._thread, weakref.ref(scheduler)
+    del scheduler
+    gc.collect()
+    thread.join(30)
+    assert (thread.is_alive(), reference()) == (False, None)
+
+
+def test_a_thread_outlives_the_main_one_and_a_running_round_does_not_outlive_python(target):
+    program = f"""
+import sys, threading
+sys.modules["torch"] = None
+import foretell
+llm = foretell.load({target!r}, draft=None)
+def work():
+    global unread
+    threading.main_thread().join()
+    print(len(llm.generate("a", max_tokens=5, ignore_eos=True).tokens))
+    next(unread := llm.stream("a", ignore_eos=True))
+threading.Thread(target=work).start()
+"""
+    ran = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=90
+    )
+    assert (ran.returncode, ran.stdout) == (0, "5\n"), ran.stderr

@@ -1,0 +1,129 @@
+"""The budget and shared prompts. A fake cache takes one byte for each token."""
+
+import numpy as np
+import pytest
+
+from foretell.core.budget import Budget
+from foretell.core.errors import UnavailableError
+from foretell.core.sampling import Sampling
+from foretell.engine.scheduler import Job, Scheduler
+
+from fakes import (
+    SIZE,
+    FakeModel,
+    drafting,
+    finish,
+    generate,
+    nearly_scrambled,
+    new_generation,
+    new_loop,
+    outcome,
+    result_of,
+)
+
+SAMPLED = {"sampling": Sampling(temperature=1), "logprobs": True}
+
+
+def run_all(scheduler, generations):
+    jobs = list(map(Job, generations))
+    scheduler.submit(jobs)
+    return [result_of(scheduler, job) for job in jobs]
+
+
+@pytest.mark.parametrize("limit", [130, 400, 900])
+def test_requests_that_fit_only_in_turn_keep_their_text_and_the_budget(limit):
+    random, budget, peaks = np.random.default_rng(limit), Budget(limit), []
+    target, draft = FakeModel(), FakeModel(nearly_scrambled)
+    forward = target.forward
+    target.forward = lambda steps: (forward(steps), peaks.append(budget.used))[0]
+    drafters = [drafting(draft, budget=budget, gamma=3)]
+    scheduler = Scheduler(new_loop(target, budget, prefix_bytes=10**6), 16)
+    asks = [
+        {"prompt": random.integers(0, SIZE, random.integers(1, 60)).tolist(), "seed": seed}
+        | {"max_tokens": 70, **SAMPLED}
+        for seed in range(24)
+    ]
+    results = run_all(scheduler, [new_generation(drafters, **ask) for ask in asks])
+    assert [*map(outcome, results)] == [outcome(generate(FakeModel(), **ask)) for ask in asks]
+    assert 0.9 * limit < max(peaks) <= limit
+    assert scheduler.loop.caches.preemptions
+    assert limit < 400 or sum(result.stats.accepted for result in results)
+
+
+def test_prefixes_go_first_then_drafts_and_then_the_newest_request():
+    budget, draft = Budget(420), FakeModel(nearly_scrambled)
+    loop = new_loop(FakeModel(), budget, prefix_bytes=1000)
+    finish(loop, new_generation([], [9] * 50, 1))
+    older = new_generation([drafting(draft, budget=budget, gamma=1)], [1] * 10, 400)
+    newer = new_generation([], [2] * 10, 400)
+    states = {}
+    while not loop.caches.preemptions:
+        loop.run_round([older, newer])
+        states[bool(loop.caches.prefixes.nbytes), bool(draft.cache_bytes)] = True
+    assert list(states)[:3] == [(True, True), (False, True), (False, False)]
+    lengths = [len(each.context.tokens) for each in (older, newer)]
+    loop.run_round([older, newer])
+    assert [len(each.context.tokens) for each in (older, newer)] == [lengths[0] + 1, lengths[1]]
+
+
+def test_an_answer_that_outgrows_the_budget_fails_alone_with_both_numbers():
+    scheduler = Scheduler(new_loop(FakeModel(), Budget(50)), 4)
+    long, short = Job(new_generation([], [1], 90)), Job(new_generation([], [2], 40))
+    scheduler.submit([long, short])
+    with pytest.raises(UnavailableError, match=r"need 51 bytes.*cache_memory is 50 bytes"):
+        result_of(scheduler, long)
+    assert len(result_of(scheduler, short).tokens) == 40
+
+
+def test_a_paused_stream_gives_up_its_memory_and_goes_on_later():
+    scheduler = Scheduler(new_loop(FakeModel(), Budget(80)), 4)
+    paused = Job(new_generation([], [1] * 50, 20), lead=1)
+    scheduler.submit([paused])
+    run_all(scheduler, [new_generation([], [2] * 50, 20)])
+    expected = generate(FakeModel(), prompt=[1] * 50, max_tokens=20)
+    assert outcome(result_of(scheduler, paused)) == outcome(expected)
+
+
+def test_memory_that_other_programs_have_taken_counts_too():
+    target = FakeModel()
+    target.free_memory = lambda: (128 << 20) + 100 - target.cache_bytes
+    loop = new_loop(target, prefix_bytes=10**6)
+    for token in range(8):
+        finish(loop, new_generation([], [token] * 40, 1))
+    assert loop.caches.prefixes.nbytes == 80
+
+
+def test_a_refused_allocation_drops_the_prefixes_and_fails_nobody():
+    target = FakeModel()
+    forward = target.forward
+
+    def short_of_memory(steps):
+        if target.cache_bytes > 100:
+            raise MemoryError
+        return forward(steps)
+
+    target.forward = short_of_memory
+    scheduler = Scheduler(new_loop(target, prefix_bytes=10**6), 4)
+    results = run_all(scheduler, [new_generation([], [token] * 30, 30) for token in range(12)])
+    assert [len(result.tokens) for result in results] == [30] * 12
+
+
+@pytest.mark.parametrize("own", [0, 7], ids=["choices", "common prefix"])
+def test_a_prompt_is_read_once_by_the_target_and_by_the_draft(own):
+    target, draft = FakeModel(), FakeModel(nearly_scrambled)
+    drafters = [drafting(draft, gamma=2)]
+    asks = [
+        {"prompt": [3] * 500 + [choice] * own, "choice": choice, "max_tokens": 5, **SAMPLED}
+        for choice in range(8)
+    ]
+    scheduler = Scheduler(new_loop(target), 16)
+    results = run_all(scheduler, [new_generation(drafters, **ask) for ask in asks])
+    assert [*map(outcome, results)] == [outcome(generate(FakeModel(), **ask)) for ask in asks]
+    assert max(sum(target.passes), sum(draft.passes)) < 800
+
+
+def test_requests_in_different_scopes_share_nothing():
+    target = FakeModel()
+    generations = [new_generation([], [3] * 100, 1, scope=object()) for _ in range(3)]
+    run_all(Scheduler(new_loop(target), 16), generations)
+    assert sum(target.passes) == 300
