@@ -19,10 +19,10 @@ def start(target, draft):
     """Starts real servers on loopback, which stop with the test."""
     with ExitStack() as stack:
 
-        def serve(model=target, drafters=None, sharing=None, **settings):
+        def serve(model=target, drafters=None, sharing=None, runtime=None, **settings):
             drafters = drafters or [DraftModel(draft, gamma=3), Lookup(1, 3)]
             sharing = sharing or Sharing(cache_bytes=1 << 26)
-            runtime = Runtime(load_models(model, device="cpu"), drafters, None, sharing)
+            runtime = runtime or Runtime(load_models(model, device="cpu"), drafters, None, sharing)
             stack.enter_context(closing(runtime.scheduler))
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             chosen = Settings("tiny", **settings)

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from foretell.api.runtime import Sharing
 from foretell.backends.native.model import NativeModel
-from foretell.server.schemas import CompletionBody
+from foretell.server.completions import CompletionBody
 from foretell.server.settings import MOST_BODY_BYTES
 
 JSON = {"Content-Type": "application/json"}

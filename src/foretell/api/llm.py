@@ -1,9 +1,12 @@
 """`load`, and the object that it returns."""
 
-from collections.abc import Generator, Iterable
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from contextlib import aclosing
 from typing import Any, Self, Unpack
 
 from foretell.api.drafts import Draft, Location, check_placement, describe
+from foretell.api.listening import Listener
 from foretell.api.models import Models, Placement, Source
 from foretell.api.options import Options
 from foretell.api.runtime import Runtime, Sharing
@@ -57,6 +60,22 @@ class LLM:
         """Yield a piece for each round. Bad input is refused here, before the first is read."""
         return _stream(self._runtime, self._runtime.job(prompt, options))
 
+    async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
+        """`generate`, without blocking the event loop. Cancelling it ends the request."""
+        runtime = self._runtime
+        job = await asyncio.to_thread(runtime.job, prompt, options)
+        async with aclosing(_astream(runtime, job)) as pieces:
+            (result,) = [piece.result async for piece in pieces if piece.result]
+        return result
+
+    def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Piece, None]:
+        """`stream`, for `async for`. Cancelling or closing it ends the request."""
+        return _astream(self._runtime, self._runtime.job(prompt, options))
+
+    def score(self, prompt: Prompt, continuation: str | Sequence[int]) -> list[float]:
+        """The log-probability of each of the continuation's tokens, after the prompt."""
+        return self._runtime.score(prompt, continuation)
+
     def close(self) -> None:
         """Stop what is running and free the weights."""
         runtime, self._open = self._open, None
@@ -83,6 +102,16 @@ def _stream(runtime: Runtime, job: Job) -> Generator[Piece, None, None]:
         yield from runtime.pieces(job)
     finally:
         runtime.scheduler.cancel([job])
+
+
+async def _astream(runtime: Runtime, job: Job) -> AsyncGenerator[Piece, None]:
+    listener = Listener(runtime.scheduler, [job], _STREAM_LEAD)
+    try:
+        async for news in listener.pieces():
+            if news:
+                yield news[1]
+    finally:
+        listener.cancel()
 
 
 def load_models(

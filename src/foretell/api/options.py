@@ -1,22 +1,24 @@
 """A prompt and its keyword options, checked once and turned into a Request."""
 
+import json
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal, TypedDict, cast
 
 import numpy as np
 
-from foretell.api.defaults import Defaults
+from foretell.api.defaults import Defaults, log
 from foretell.api.drafts import Draft
+from foretell.chat.chat import Asked, Chat
+from foretell.chat.tools import Offer
 from foretell.core import checks
-from foretell.core.context import Conversation
-from foretell.core.errors import ContextLengthError, ForetellError
+from foretell.core.errors import ContextLengthError, ForetellError, explained
 from foretell.core.sampling import Sampling
 from foretell.engine.request import Request
-from foretell.text.grammar import Grammars
-from foretell.text.tokenizer import Message, Prompt, Tokenizer
+from foretell.text.grammar import Lark
+from foretell.text.tokenizer import Prompt, Tokenizer
 
 MOST_TOP_LOGPROBS = 100
 _LEAST_TEMPERATURE = 1e-6  # below it float32 logits cannot tell sampling from greedy
@@ -44,10 +46,15 @@ class Options(TypedDict, total=False):
     top_logprobs: int
     trace: bool
     chat_template_kwargs: Mapping[str, Any] | None
-    response_format: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | type[Any] | None
     prediction: str | None
     verify: Literal["match", "rejection"]
     draft: Draft
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    think: bool | int | None
+    continue_final_message: bool
 
 
 @dataclass(frozen=True)
@@ -58,61 +65,84 @@ class Reader:
     vocab_size: int
     context: int
     defaults: Defaults
-    grammars: Grammars
+    chat: Chat
     shares_caches: bool = True  # between requests
 
-    def read(self, prompt: Prompt, options: Options, begun: str = "") -> Request:
-        """`begun` starts a chat's answer on the model's behalf."""
+    def read(self, prompt: Prompt, options: Options, *, inline: bool = False) -> Request:
+        """With `inline`, a chat's reasoning stays in its content."""
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        variables = options.get("chat_template_kwargs") or {}
-        tokens = self._tokens(prompt, variables, begun)
-        chat = None
-        if _is_chat(prompt):  # a copy, since the caller may go on to add to its list
-            chat = Conversation(tuple(cast(Sequence[Message], prompt)), variables, begun)
-        room = self.context - len(tokens)
         seed = checks.optional_integer("seed", options.get("seed"), -(2**63), 2**64 - 1)
         top = checks.integer("top_logprobs", options.get("top_logprobs", 0), 0, MOST_TOP_LOGPROBS)
         verify = checks.one_of("verify", options.get("verify", "match"), ("match", "rejection"))
         asked = checks.optional_integer("max_tokens", options.get("max_tokens"), 1)
-        return Request(
+        stops = checks.texts("stop", options.get("stop")) + self.defaults.stop
+        specials = self.tokenizer.special_tokens.items() if stops else ()
+        request = self.begin(prompt, options, inline=inline)
+        tokens = self.checked(request.prompt)
+        room = self.context - len(tokens)
+        return replace(
+            request,
             prompt=tokens,
-            chat=chat,
             max_tokens=min(asked or room, room),
             sampling=self._sampling(options),
             seed=secrets.randbits(64) if seed is None else seed,
-            ends=frozenset() if options.get("ignore_eos") else self.defaults.ends,
-            stop=checks.texts("stop", options.get("stop")) + self.defaults.stop,
-            continues_prompt=chat is None,
+            ends=frozenset() if options.get("ignore_eos") else request.ends,
+            stop=stops,
+            tags={t: text for t, text in specials if text in "".join(stops)} | dict(request.tags),
             rejection=verify == "rejection",
             prediction=self._prediction(options.get("prediction")),
             logprobs=bool(options.get("logprobs") or top),
             top_logprobs=top,
             trace=bool(options.get("trace")),
-            grammar=self.grammars.compile(options.get("response_format")),
             scope=None if self.shares_caches else object(),
         )
 
-    def _tokens(self, prompt: Prompt, variables: Mapping[str, Any], begun: str) -> tuple[int, ...]:
-        if not isinstance(variables, Mapping):
-            raise checks.refusal("chat_template_kwargs", "a dictionary", variables)
-        tokens: Sequence[object]
+    def begin(self, prompt: Prompt, options: Options, *, inline: bool = False) -> Request:
+        """The prompt's tokens, not yet checked, and what follows from its kind."""
+        response_format, decode = _structured(options.get("response_format"))
+        asked = _asked(prompt, options, response_format, inline)
+        if asked.messages:
+            prepared = self.chat.prepare(asked)  # the template writes any start token itself
+            encoded = self.encode("prompt", prepared.text, special=False)
+            return Request(
+                prompt=tuple(self.chat.tokens(prepared.text, encoded)),
+                chat=prepared.conversation,
+                max_tokens=1,
+                ends=self.chat.ends,
+                continues_prompt=asked.continues,
+                tags=self.chat.tags,
+                parser=prepared.parser,
+                grammar=prepared.grammar,
+                decode=decode,
+                warnings=prepared.warnings,
+            )
+        if asked.offer.tools or asked.continues:
+            raise ForetellError("tools and continue_final_message need chat messages as the prompt")
         if isinstance(prompt, str):
-            tokens = self._encode("prompt", prompt, special=True) if prompt else []
-        elif _is_chat(prompt):  # the template writes any start token itself
-            text = self.tokenizer.render_chat(cast(Sequence[Message], prompt), variables)
-            tokens = self._encode("prompt", text + begun, special=False)
-        elif isinstance(prompt, list | tuple | range | np.ndarray):
-            tokens = list(prompt)
-        else:
+            prompt = self.encode("prompt", prompt, special=True) if prompt else []
+        elif not isinstance(prompt, list | tuple | range | np.ndarray):
             raise checks.refusal("the prompt", "text, chat messages or token ids", prompt)
+        rule = (lark := Lark()).response_format(response_format)
+        compiled = self.chat.grammars.compile(lark, rule) if rule else None
+        return Request(
+            prompt=tuple(cast(Sequence[int], prompt)),
+            max_tokens=1,
+            ends=self.defaults.ends,
+            continues_prompt=True,
+            grammar=compiled,
+            decode=decode,
+            warnings=compiled.warnings if compiled else {},
+        )
+
+    def checked(self, tokens: Sequence[object]) -> tuple[int, ...]:
         if not tokens:
             raise ForetellError("the prompt is empty")
         if len(tokens) >= self.context:
             raise self._too_long(f"the prompt has {len(tokens)}, which leaves no room to answer")
         return tuple(checks.integer("a token id", t, 0, self.vocab_size - 1) for t in tokens)
 
-    def _encode(self, what: str, text: str, *, special: bool) -> list[int]:
+    def encode(self, what: str, text: str, *, special: bool) -> list[int]:
         if len(text) > self.context * _MOST_CHARACTERS_A_TOKEN:
             raise self._too_long(f"the {what} has {len(text)} characters")
         if len(text) > _PIECE_CHARACTERS:  # counted in pieces, to stop once it is too long
@@ -131,7 +161,7 @@ class Reader:
     def _prediction(self, text: object) -> tuple[int, ...]:
         if not isinstance(text, str | None):
             raise checks.refusal("prediction", "text", text)
-        return tuple(self._encode("prediction", text, special=False)) if text else ()
+        return tuple(self.encode("prediction", text, special=False)) if text else ()
 
     def _sampling(self, options: Mapping[str, Any]) -> Sampling:
         def setting(name: str, neutral: float) -> object:
@@ -165,5 +195,39 @@ class Reader:
         }
 
 
-def _is_chat(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+def _asked(prompt: Any, options: Options, response_format: object, inline: bool) -> Asked:
+    """It has no messages if the prompt is no chat."""
+    variables, think = options.get("chat_template_kwargs") or {}, options.get("think")
+    if not isinstance(variables, Mapping):
+        raise checks.refusal("chat_template_kwargs", "a dictionary", variables)
+    if not isinstance(think, bool | None):
+        think = checks.integer("think, unless it is True or False,", think, 0) or False
+    is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+    return Asked(
+        prompt if is_chat else (),
+        variables,
+        Offer.read(*map(options.get, ("tools", "tool_choice", "parallel_tool_calls"))),
+        think,
+        bool(options.get("continue_final_message") or variables.get("continue_final_message")),
+        inline,
+        response_format,
+    )
+
+
+def _structured(given: Any) -> tuple[object, Callable[[str], object] | None]:
+    """The response format as a dictionary, and what makes a value of an answer that has it."""
+    load: Callable[[str], object] = json.loads
+    if isinstance(given, type) and hasattr(given, "model_json_schema"):
+        with explained(f"{given.__name__} has no JSON schema"):
+            load, schema = given.model_validate_json, given.model_json_schema()  # type: ignore[attr-defined]
+        given = {"type": "json_schema", "json_schema": {"schema": schema}}
+
+    def decode(content: str) -> object:
+        try:
+            return load(content)
+        except (ValueError, RecursionError) as error:  # by a validator, or after a stop string
+            log.warning("The answer does not fit response_format: %s", type(error).__name__)
+            return None
+
+    is_json = isinstance(given, Mapping) and given.get("type") in ("json_object", "json_schema")
+    return given, decode if is_json else None

@@ -1,24 +1,25 @@
 """A loaded target with its drafters and its scheduler: what the API, commands and server drive."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from foretell.api.drafts import Draft, DraftModel, describe
 from foretell.api.models import Models, log
 from foretell.api.options import Options, Reader
 from foretell.api.teams import Teams
+from foretell.chat.chat import Chat
 from foretell.core import checks
 from foretell.core.budget import DEFAULT_SHARE, Budget
 from foretell.core.errors import ForetellError
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model
 from foretell.core.results import Piece, Result
-from foretell.engine.generation import Generation
+from foretell.engine.generation import Generation, Score
 from foretell.engine.request import Request
 from foretell.engine.round import Loop
 from foretell.engine.scheduler import Job, Scheduler
-from foretell.text.grammar import Grammars
 from foretell.text.tokenizer import Prompt
 
 
@@ -48,13 +49,14 @@ class Runtime:
                 f"max_context is {max_context}, but {source.name} takes {target.context} tokens"
             )
         self.models = models
+        self._warned: set[tuple[str, str]] = set()
         defaults = source.defaults()
         self.reader = Reader(
             source.tokenizer,
             target.vocab_size,
             max_context or target.context,
             defaults,
-            Grammars(source.tokenizer, target.vocab_size, defaults.ends),
+            Chat(source.tokenizer, target.vocab_size, defaults.ends),
             sharing.across_requests,
         )
         cache_bytes = sharing.cache_bytes if sharing.across_requests else 0
@@ -74,7 +76,11 @@ class Runtime:
 
     def job(self, prompt: Prompt, options: Options) -> Job:
         """Checked and ready to submit."""
-        return self.job_for(self.reader.read(prompt, options), options)
+        request = self.reader.read(prompt, options)
+        for warning in request.warnings.items() - self._warned:
+            log.warning("%s: %s", *warning)
+        self._warned = set(request.warnings.items())  # a batch's rows would each repeat them
+        return self.job_for(request, options)
 
     def job_for(self, request: Request, options: Options) -> Job:
         parts = self.teams.resolve(options["draft"]) if "draft" in options else self.draft
@@ -95,17 +101,49 @@ class Runtime:
         return next(piece.result for piece in self.pieces(job) if piece.result)
 
     def generate(self, prompts: Iterable[Prompt], options: Options) -> list[Result]:
-        jobs = [self.job(prompt, options) for prompt in prompts]
+        """With several prompts, an error says which."""
+        prompts, jobs, results = list(prompts), [], []
         try:
+            for index, prompt in enumerate(prompts):
+                with _naming(index, len(prompts)):
+                    jobs.append(self.job(prompt, options))
             self.scheduler.submit(jobs)
-            return list(map(self.result, jobs))
+            for index, job in enumerate(jobs):
+                with _naming(index, len(prompts)):
+                    results.append(self.result(job))
+            return results
         finally:
             self.scheduler.cancel(jobs)
+
+    def score(self, prompt: Prompt, continuation: str | Sequence[int]) -> list[float]:
+        reader = self.reader
+        begun = reader.read(prompt, {})
+        if isinstance(continuation, str):
+            tokens = reader.encode("continuation", continuation, special=False)
+            if begun.continues_prompt:  # then the tokenizer must put no space before it
+                vocabulary = reader.chat.vocabulary
+                tokens = vocabulary.encode_spelling(continuation, vocabulary.controls)
+        elif isinstance(continuation, Iterable):
+            tokens = list(continuation)
+        else:
+            raise checks.refusal("the continuation", "text or token ids", continuation)
+        whole = reader.checked([*begun.prompt, *tokens])
+        job = self.job_for(Request(prompt=whole, max_tokens=1, score_prompt=True), {"draft": None})
+        # The prompt's own scores are not wanted, so its cached prefix can be used.
+        scores = job.generation.prompt_scores
+        scores += [Score(0.0, {})] * (len(begun.prompt) - 1)
+        try:
+            self.scheduler.submit([job])
+            self.result(job)
+        finally:
+            self.scheduler.cancel([job])
+        return [score.logprob for score in scores[len(begun.prompt) - 1 :]]
 
     def running(self, model: Model) -> "Runtime":
         """A runtime like this one in which a draft model writes the text itself."""
         other = copy.copy(self)
-        other.reader = replace(self.reader, vocab_size=model.vocab_size)
+        chat = Chat(self.reader.tokenizer, model.vocab_size, self.reader.defaults.ends)
+        other.reader = replace(self.reader, vocab_size=model.vocab_size, chat=chat)
         other.scheduler = Scheduler(
             Loop(model, PrefixCache(model.new_cache, 0), Budget()), 1, self.models.hand_over
         )
@@ -123,3 +161,13 @@ class Runtime:
         length = len(request.prompt) + (0 if may_end else request.max_tokens - 1)
         if self.models.target.new_cache().growth(length) > self.budget.limit:
             raise self.budget.refusal(self.models.target, length)
+
+
+@contextmanager
+def _naming(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except ForetellError as error:
+        if count == 1:
+            raise
+        raise type(error)(f"prompts[{index}]: {error}") from error

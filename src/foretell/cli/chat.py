@@ -46,7 +46,7 @@ def chat(
             try:
                 with closing(llm.stream(prompt, **options)) as pieces:
                     result = show_answer(pieces, color=display.color, trace=display.trace)
-                history = [*turns, {"role": "assistant", "content": result.text}]
+                history = [*turns, result.message]
             except KeyboardInterrupt:
                 note("Stopped; that turn is forgotten.")
             except ForetellError as error:

@@ -27,6 +27,7 @@ from foretell.text.tokenizer import Tokenizer
 DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
 DraftFlag = Annotated[str, Option(help=DRAFT_HELP)]
 MaxBatchFlag = Annotated[int, Option(min=1, max=1024, help="Requests in one pass.")]
+ThinkFlag = Annotated[bool | None, Option(help="Reason first. By default the template decides.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -148,9 +149,14 @@ class SamplingFlags:
     response_format: Annotated[str | None, Option(help="JSON, as in the OpenAI API.")] = None
     prediction: Annotated[Path | None, Option(help="A file that the answer will resemble.")] = None
     verify: Annotated[str, Option(help="match or rejection.")] = "match"
+    think: ThinkFlag = None
+    think_tokens: Annotated[int | None, Option(min=0, help="The most tokens of reasoning.")] = None
 
     def options(self) -> Options:
         options = {name: value for name, value in asdict(self).items() if value is not None}
+        if "think_tokens" in options:
+            options["think"] = self.think is not False and options["think_tokens"]
+            del options["think_tokens"]
         if self.logit_bias:
             with explained("--logit-bias takes a JSON object from token ids to numbers"):
                 options["logit_bias"] = {int(k): v for k, v in json.loads(self.logit_bias).items()}

@@ -3,12 +3,12 @@
 import ipaddress
 import socket
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
 from foretell.api.runtime import Sharing
-from foretell.cli.flags import DraftFlag, DraftFlags, MaxBatchFlag, ModelFlags, RayFlags
+from foretell.cli.flags import DraftFlag, DraftFlags, MaxBatchFlag, ModelFlags, RayFlags, ThinkFlag
 from foretell.cli.terminal import log_notes, note
 from foretell.cluster.replicas import serve_replicas
 from foretell.core.errors import ForetellError, explained
@@ -34,8 +34,12 @@ def serve(
     client_timeout: Annotated[
         float, Option(min=0.1, help="Seconds that a client may stall.")
     ] = Settings.client_timeout,
+    think: ThinkFlag = None,
+    reasoning: Annotated[
+        Literal["separate", "inline"], Option(help="inline keeps it in the content.")
+    ] = "separate",
 ) -> None:
-    """Serve the OpenAI API."""
+    """Serve OpenAI's and Anthropic's APIs."""
     try:
         from foretell.server.app import create_app
         from foretell.server.listener import new_server
@@ -56,7 +60,8 @@ def serve(
         parts = drafting.parse([draft], target)[0]
         sharing = Sharing(max_batch, prefix_cache_mb << 20, is_local if share is None else share)
         name = served_model_name or target.model
-        settings = Settings(name, api_key, tuple(allow_origin or ()), max_queue, client_timeout)
+        origins, inline = tuple(allow_origin or ()), reasoning == "inline"
+        settings = Settings(name, api_key, origins, max_queue, client_timeout, think, inline)
 
         def announce() -> None:
             authority = f"[{address}]" if ":" in address else address

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from foretell.core.results import Part
 from foretell.core.sampling import Draw, Floats
 from foretell.core.tree import Tree
 
@@ -73,12 +74,23 @@ class Grammar(Protocol):
     def complete(self) -> bool:
         """Whether nothing more may follow."""
 
-    def forbidden(self) -> NDArray[np.bool_]: ...
+    def forbidden(self) -> NDArray[np.bool_] | None:
+        """A new mask over the vocabulary, or None if any token may come."""
 
     def forced(self) -> list[int]:
         """Tokens that spell the only text that can come next."""
 
     def advance(self, token: int) -> None: ...
+
+
+class Parser(Protocol):
+    """Splits one reply into reasoning, content and calls."""
+
+    may_reason: bool  # its reasoning could still begin
+    reasoning: bool  # it is inside its reasoning
+    complete: bool  # nothing more may follow
+
+    def push(self, text: str, *, last: bool) -> list[Part]: ...
 
 
 class Step(NamedTuple):

@@ -1,10 +1,12 @@
 """What generation returns."""
 
 import html
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
+PartKind = Literal["reasoning", "content", "call", "arguments"]
 Verdict = Literal["accepted", "rejected", "unreached"]
 
 TARGET = "target"  # the source of a token that no drafter supplied
@@ -79,6 +81,33 @@ class Round:
     emitted: tuple[Emitted, ...]
 
 
+class Part(NamedTuple):
+    """A stretch of a reply. A call's text is its name, and its arguments follow as JSON."""
+
+    kind: PartKind
+    text: str
+    id: str = ""  # of a call
+
+
+def text_of_kind(kind: PartKind, parts: Iterable[Part]) -> str:
+    return "".join(part.text for part in parts if part.kind == kind)
+
+
+def as_message(parts: Iterable[Part]) -> dict[str, Any]:
+    """In the shape of OpenAI's chat API."""
+    message: dict[str, Any] = {"role": "assistant", "content": ""}
+    for kind, text, call_id in parts:
+        if kind == "call":
+            call = {"id": call_id, "type": "function", "function": {"name": text, "arguments": ""}}
+            message.setdefault("tool_calls", []).append(call)
+        elif kind == "arguments":
+            message["tool_calls"][-1]["function"]["arguments"] += text
+        else:
+            key = "content" if kind == "content" else "reasoning_content"
+            message[key] = message.get(key, "") + text
+    return message
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     text: str
@@ -88,6 +117,8 @@ class Result:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     trace: list[Round] | None = None
+    message: dict[str, Any] = field(default_factory=dict)  # to append to a chat's messages
+    parsed: Any = None  # the content as `response_format` asked for it, if it is whole
 
     def _repr_html_(self) -> str:
         """For notebooks: the text, tinted by source if it was traced."""
@@ -110,6 +141,15 @@ class Piece:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     round: Round | None = None  # with trace=True
+    parts: tuple[Part, ...] = field(default=(), repr=False)
+
+    @property
+    def content(self) -> str:
+        return text_of_kind("content", self.parts)
+
+    @property
+    def reasoning(self) -> str:
+        return text_of_kind("reasoning", self.parts)
 
 
 def stats_as_dict(stats: Stats) -> dict[str, Any]:
@@ -118,6 +158,8 @@ def stats_as_dict(stats: Stats) -> dict[str, Any]:
 
 
 def as_dict(result: Result) -> dict[str, Any]:
-    """For JSON. What was not asked for is left out."""
+    """For JSON, without what was not asked for, or a message that only repeats the text."""
     fields = asdict(result) | {"stats": stats_as_dict(result.stats)}
+    if result.message == {"role": "assistant", "content": result.text}:
+        del fields["message"]
     return {name: value for name, value in fields.items() if value is not None}

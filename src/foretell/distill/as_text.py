@@ -1,14 +1,14 @@
 """The target's answers, for a draft that has another tokenizer."""
 
 from collections.abc import Mapping
-from typing import cast
 
 from foretell.api.models import Source
 from foretell.api.options import Options
+from foretell.chat.messages import normalized
 from foretell.core.context import Conversation
 from foretell.distill.lessons import Lesson
 from foretell.drafters.translation import translate_prompt
-from foretell.text.tokenizer import Message, Prompt
+from foretell.text.tokenizer import Prompt
 from foretell.text.vocabulary import Vocabulary
 
 
@@ -30,7 +30,7 @@ def as_text(
     for line, lesson in lessons.items():
         chat = None
         if not isinstance(prompts[line], str):
-            chat = Conversation(cast(list[Message], prompts[line]), variables)
+            chat = Conversation(normalized(prompts[line]), variables)
         prompt, rest = translate_prompt(theirs, own, lesson.prompt, chat)
         answer = own.encode(rest + theirs.text(lesson.answer))
         if lesson.answer[-1] in ends and end is not None:

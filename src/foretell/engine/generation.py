@@ -1,11 +1,12 @@
 """One request as it runs: its tokens, its text and the rules that end it."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from foretell.core.context import Context
 from foretell.core.protocols import Logits
-from foretell.core.results import FinishReason, Piece, Result, Round
+from foretell.core.results import FinishReason, Part, Piece, Result, Round, as_message
 from foretell.core.sampling import GREEDY, Sampler
 from foretell.drafters.drafter import Drafter
 from foretell.drafters.proposal import Proposal
@@ -13,7 +14,7 @@ from foretell.engine.accounts import Accounts
 from foretell.engine.request import Request
 from foretell.engine.tally import Tally
 from foretell.engine.trace import trace_round
-from foretell.text.stream import TextStream
+from foretell.text.stream import Text, TextStream
 from foretell.text.tokenizer import Tokenizer
 
 
@@ -31,6 +32,7 @@ class Generation:
         self.request = request
         self.drafters = drafters
         self.accounts = Accounts(drafters)
+        self._parser = request.parser()
         self.context = Context(
             tokens=list(request.prompt),
             prompt_length=len(request.prompt),
@@ -42,28 +44,35 @@ class Generation:
             chat=request.chat,
             traced=request.trace,
             prediction=request.prediction,
-            grammar=request.grammar() if request.grammar else None,
+            grammar=request.grammar(self._parser) if request.grammar else None,
             scope=request.scope,
         )
         self.tally = Tally()
         self.unread = len(request.prompt)  # tokens of its prompt, as the round began
         # Lengths at which other prompts depart from this one, or are likeliest to.
         self.checkpoints = {len(request.prompt)}
+        self.reasoning_tokens = 0
         self.error: Exception | None = None  # that ended it
         self.finish_reason: FinishReason | None = None
         self.prompt_scores: list[Score] = []  # from the prompt's second token on
         self._tokenizer = tokenizer
         continued = request.prompt if request.continues_prompt else ()
-        self._stream = TextStream(tokenizer.decode, request.stop, continued)
+        self._stream = TextStream(tokenizer.decode, request.stop, continued, request.tags)
         self._texts: list[str] = []  # for each new token
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
         self._trace: list[Round] = []
-        self._delivered = 0
+        self._parts: list[Part] = []
+        self._delivered = self._parts_delivered = 0
 
     @property
     def decoding(self) -> bool:
         return bool(self._texts)
+
+    @property
+    def stop_string(self) -> str | None:
+        """That ended it."""
+        return self._stream.stopped
 
     @property
     def scoring(self) -> bool:
@@ -74,19 +83,25 @@ class Generation:
         request, context = self.request, self.context
         context.tokens.append(token)
         context.sampler.append(token)
-        if grammar := context.grammar:
-            grammar.advance(token)
         if request.logprobs:
             score = self._score(token, logits, row)
             self._logprobs.append(score.logprob)
             self._top_logprobs.append(score.top)
 
-        text = "" if token in request.ends else self._stream.push(token)
-        if token in request.ends or self._stream.stopped or (grammar and grammar.complete):
+        text = Text("", "") if token in request.ends else self._stream.push(token)
+        self._parse(text.tagged, last=False)
+        self.reasoning_tokens += self._parser.reasoning
+        if grammar := context.grammar:
+            grammar.advance(token)
+        complete = self._parser.complete or (grammar and grammar.complete)
+        if token in request.ends or self._stream.stopped or complete:
             self.finish_reason = "stop"
         elif len(context.tokens) == context.limit:
             self.finish_reason = "length"
-        self._texts.append(text + self._stream.flush() if self.finish_reason else text)
+        rest = self._stream.flush() if self.finish_reason else Text("", "")
+        self._texts.append(text.plain + rest.plain)
+        if self.finish_reason:
+            self._parse(rest.tagged, last=True)
 
     def score_prompt(self, start: int, count: int, logits: Logits) -> None:
         """The rows are those of `count` prompt tokens from `start` on."""
@@ -104,7 +119,8 @@ class Generation:
         new = slice(self._delivered, len(self._texts))
         if new.start == new.stop:
             return None
-        self._delivered = new.stop
+        parts = tuple(self._parts[self._parts_delivered :])
+        self._delivered, self._parts_delivered = new.stop, len(self._parts)
         return Piece(
             text="".join(self._texts[new]),
             tokens=self.context.tokens[self.context.prompt_length + new.start :],
@@ -112,7 +128,17 @@ class Generation:
             logprobs=self._logprobs[new] if self.request.logprobs else None,
             top_logprobs=self._top_logprobs[new] if self.request.top_logprobs else None,
             round=self._trace[-1] if self.request.trace else None,
+            parts=parts,
         )
+
+    def _parse(self, text: str, *, last: bool) -> None:
+        for part in self._parser.push(text, last=last):
+            if part.kind == "call":  # its id is as repeatable as the text
+                identity = repr((self.context.tokens, self.request.choice, len(self._parts)))
+                part = part._replace(
+                    id="call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]
+                )
+            self._parts.append(part)
 
     def _score(self, token: int, logits: Logits, row: int) -> Score:
         count = self.request.top_logprobs
@@ -121,6 +147,8 @@ class Generation:
         return Score(own, dict(zip(top, others, strict=True)))
 
     def _result(self, finish_reason: FinishReason) -> Result:
+        message, decode = as_message(self._parts), self.request.decode
+        is_answer = finish_reason == "stop" and "tool_calls" not in message
         return Result(
             text="".join(self._texts),
             tokens=self.context.tokens[self.context.prompt_length :],
@@ -129,4 +157,6 @@ class Generation:
             logprobs=self._logprobs if self.request.logprobs else None,
             top_logprobs=self._top_logprobs if self.request.top_logprobs else None,
             trace=self._trace if self.request.trace else None,
+            message=message,
+            parsed=decode(message["content"]) if decode and is_answer else None,
         )

@@ -1,10 +1,11 @@
 """What one generation asks for, checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from foretell.chat.parser import Expectation, ReplyParser
 from foretell.core.context import Conversation
-from foretell.core.protocols import Grammar
+from foretell.core.protocols import Grammar, Parser
 from foretell.core.sampling import Sampling
 
 
@@ -25,5 +26,9 @@ class Request:
     top_logprobs: int = 0
     score_prompt: bool = False  # log-probabilities for the prompt's tokens too
     trace: bool = False
-    grammar: Callable[[], Grammar] | None = None
+    tags: Mapping[int, str] = field(default_factory=dict)  # special tokens that are read as text
+    parser: Callable[[], Parser] = field(default=lambda: ReplyParser(Expectation()))
+    grammar: Callable[[Parser], Grammar] | None = None
+    decode: Callable[[str], object] | None = None  # the content into `Result.parsed`
+    warnings: Mapping[str, str] = field(default_factory=dict)  # by the name of the setting
     scope: object = None  # it shares caches only with requests that have the same

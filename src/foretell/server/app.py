@@ -3,33 +3,43 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.metadata import version
-from typing import TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
+from foretell.api.listening import Listener
 from foretell.api.runtime import Runtime
 from foretell.core.errors import ForetellError, UnavailableError, explained
-from foretell.server.choices import Choice
+from foretell.server import chat, completions, messages, responses, tokens
+from foretell.server.bodies import Body, Named
 from foretell.server.encoding import Json, json_response
 from foretell.server.errors import error_response
 from foretell.server.exchange import Exchange, Exchanges
 from foretell.server.guards import Guards
 from foretell.server.metrics import Metrics
-from foretell.server.plans import plan_chat, plan_completion
-from foretell.server.replies import Reply
-from foretell.server.schemas import Body, ChatBody, CompletionBody
+from foretell.server.replies import LEAD, Reply, Serving
 from foretell.server.settings import Settings
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+Route = Callable[[Serving, Any], Reply | Json]
 
+_ROUTES: dict[str, tuple[type[Named], Route]] = {
+    "/v1/chat/completions": (chat.ChatBody, chat.chat),
+    "/v1/completions": (completions.CompletionBody, completions.completion),
+    "/v1/responses": (responses.ResponsesBody, responses.responses),
+    "/v1/messages": (messages.MessagesBody, messages.messages),
+    "/v1/messages/count_tokens": (messages.MessagesBody, messages.count_tokens),
+    "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
+    "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
+}
 _PLANNERS = 2  # threads that parse and tokenize, which takes about a hundred times a body's size
 
 
@@ -42,11 +52,11 @@ class Service:
         self._started = int(time.time())
         self._planners = ThreadPoolExecutor(_PLANNERS, "foretell-planner")
 
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatBody, plan_chat)
-
-    async def completion(self, request: Request) -> Response:
-        return await self._answer(request, CompletionBody, plan_completion)
+    async def post(self, request: Request) -> Response:
+        try:
+            return await self._answer(request)
+        except Exception as error:
+            return error_response(error, request.url.path)
 
     async def models(self) -> Json:
         return {"object": "list", "data": [await self.model(self._settings.name)]}
@@ -69,38 +79,33 @@ class Service:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _answer(
-        self,
-        request: Request,
-        kind: type[AnyBody],
-        plan: Callable[[Runtime, AnyBody], list[Choice]],
-    ) -> Response:
+    async def _answer(self, request: Request) -> Response:
         exchange = Exchange.of(request)
+        kind, route = _ROUTES[request.scope["route"].path]
+        serving = Serving(self._runtime, self._settings, exchange)
 
-        def read(data: bytes) -> tuple[AnyBody, list[Choice]]:
+        def read(data: bytes) -> tuple[bool, Reply | Json]:
             with explained("the body is not JSON"):
                 fields = json.loads(data)
             body = kind.model_validate(fields)
             self._check_model(body.model or self._settings.name)
-            return body, plan(self._runtime, body)
+            serving.warn(body.warnings() if isinstance(body, Body) else {})
+            return isinstance(body, Body) and bool(body.stream), route(serving, body)
 
-        try:
-            with self._taking(1):
-                data = b"".join([part async for part in request.stream()])
-                body, choices = await asyncio.wrap_future(self._planners.submit(read, data))
-            exchange.held.enter_context(self._taking(len(choices)))
-            reply = Reply(self._runtime.scheduler, self._settings.name, choices, exchange)
-            exchange.held.callback(self._metrics.count, exchange.stats)
-            exchange.held.callback(reply.cancel)
-            exchange.held.callback(asyncio.create_task(_cancel_on_leaving(request, reply)).cancel)
-            if not body.stream:
-                return json_response(await reply.whole())
-        except Exception as error:
-            return error_response(error)
-        with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return StreamingResponse(
-            reply.events(with_usage=with_usage), media_type="text/event-stream"
+        with self._taking(1):
+            data = b"".join([part async for part in request.stream()])
+            streams, reply = await asyncio.wrap_future(self._planners.submit(read, data))
+        exchange.held.enter_context(
+            self._taking(len(reply.jobs) if isinstance(reply, Reply) else 1)
         )
+        if not isinstance(reply, Reply):
+            return json_response(reply)
+        listener = Listener(self._runtime.scheduler, reply.jobs, LEAD)
+        exchange.held.callback(self._metrics.count, exchange.stats)
+        exchange.held.callback(listener.cancel)
+        if streams:  # which itself notices a client that leaves
+            return StreamingResponse(reply.stream(listener), media_type="text/event-stream")
+        return json_response(await _unless_left(request, reply.respond(listener)))
 
     def _check_model(self, name: str) -> None:
         if name != self._settings.name:
@@ -120,13 +125,20 @@ class Service:
             self._places -= places
 
 
-async def _cancel_on_leaving(request: Request, reply: Reply) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    reply.cancel()
+async def _unless_left(request: Request, work: Coroutine[Any, Any, Json]) -> Json:
+    """The body has been read, so all that can still be received is the client's leaving."""
+    answer, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise ClientDisconnect
+        return answer.result()
+    finally:
+        answer.cancel()
+        leaving.cancel()
 
 
-def _described(path: str, body: type[Body]) -> Json:
+def _described(path: str, body: type[Named]) -> Json:
     """For /openapi.json. The routes read their own bodies, off the event loop."""
     place = f"#/paths/{path.replace('/', '~1')}/post/requestBody/content/application~1json/schema"
     schema = body.model_json_schema(ref_template=place + "/$defs/{model}")
@@ -136,18 +148,15 @@ def _described(path: str, body: type[Body]) -> Json:
 def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
     service = Service(runtime, settings)
     app = FastAPI(title="Foretell", version=version("foretell"), docs_url=None, redoc_url=None)
-    for path, route, body in (
-        ("/v1/chat/completions", service.chat, ChatBody),
-        ("/v1/completions", service.completion, CompletionBody),
-    ):
-        app.post(path, openapi_extra=_described(path, body))(route)
+    for path, (body, route) in _ROUTES.items():
+        app.post(path, name=route.__name__, openapi_extra=_described(path, body))(service.post)
     app.get("/v1/models")(service.models)
     app.get("/v1/models/{name:path}")(service.model)
     app.get("/health")(service.health)
     app.get("/metrics")(service.metrics)
 
     async def handle(request: Request, error: Exception) -> Response:
-        return error_response(error)
+        return error_response(error, request.url.path)
 
     for kind in (HTTPException, ForetellError, Exception):
         app.add_exception_handler(kind, handle)

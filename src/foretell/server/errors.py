@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or in Anthropic's on its routes."""
 
 import logging
 from typing import NamedTuple
@@ -12,6 +12,13 @@ from foretell.core.errors import ContextLengthError, ForetellError, UnavailableE
 from foretell.server.encoding import Json, json_response
 
 _CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class Failure(NamedTuple):
@@ -45,9 +52,17 @@ class Failure(NamedTuple):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
+    def anthropic_body(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else None)
+        # Its clients shorten the conversation when they see these words.
+        prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        error = {"type": kind or "invalid_request_error", "message": prefix + self.message}
+        return {"type": "error", "error": error}
 
-def error_response(error: Exception) -> Response:
+
+def error_response(error: Exception, path: str) -> Response:
     failure = Failure.of(error)
-    response = json_response(failure.body(), failure.status)
+    body = failure.anthropic_body() if path.startswith("/v1/messages") else failure.body()
+    response = json_response(body, failure.status)
     response.headers.update(getattr(error, "headers", None) or {})
     return response

@@ -23,7 +23,7 @@ class Exchange:
     held: ExitStack = field(default_factory=ExitStack)  # let go of when the response has ended
     status: int = 499  # as nginx logs a client that left
     stats: list[Stats] = field(default_factory=list)  # of each finished choice
-    warnings: list[str] = field(default_factory=list)
+    warnings: dict[str, str] = field(default_factory=dict)  # by the name of the field
 
     @staticmethod
     def of(request: Request) -> "Exchange":
@@ -74,6 +74,10 @@ class Exchanges:
             raise
         finally:
             route, seconds = getattr(scope.get("route"), "path", "-"), time.monotonic() - start
+            if exchange.warnings:
+                log.warning(
+                    "id=%s is not obeyed in full: %s", exchange.id, ", ".join(exchange.warnings)
+                )
             log.info(
                 "id=%s route=%s status=%d seconds=%.3f%s",
                 *(exchange.id, route, exchange.status, seconds, exchange.figures()),

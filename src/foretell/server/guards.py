@@ -20,7 +20,7 @@ class Guards:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         if refusal := self._refusal(scope):
-            return await error_response(refusal)(scope, receive, send)
+            return await error_response(refusal, scope["path"])(scope, receive, send)
         patience, received = self._settings.client_timeout, 0
         deadline: float | None = asyncio.get_running_loop().time() + patience
 
@@ -51,8 +51,9 @@ class Guards:
             return HTTPException(403, "this origin is not allowed; see --allow-origin")
         if settings.api_key and scope["path"] != "/health":
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            right = secrets.compare_digest(key.encode("latin-1"), settings.api_key.encode())
-            if scheme.lower() != "bearer" or not right:
+            keys = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            right = settings.api_key.encode()
+            if not any(secrets.compare_digest(each.encode("latin-1"), right) for each in keys):
                 return HTTPException(401, "the API key is missing or wrong")
         return _too_large() if int(headers.get("content-length", 0)) > MOST_BODY_BYTES else None
 

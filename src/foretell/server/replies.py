@@ -1,121 +1,128 @@
-"""A running request, as a response or as a stream of events."""
+"""A running request, as a response or as a stream of events. Each API gives them its own shape."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from starlette.requests import ClientDisconnect
-
-from foretell.core.results import ratio
-from foretell.engine.scheduler import Scheduler
-from foretell.server.choices import ChatChoice, Choice
+from foretell.api.listening import Listener
+from foretell.api.options import Options
+from foretell.api.runtime import Runtime
+from foretell.core.results import Piece, Result, ratio
+from foretell.engine.request import Request
+from foretell.engine.scheduler import Job
 from foretell.server.encoding import Json, chunks, fragments
 from foretell.server.errors import Failure
 from foretell.server.exchange import Exchange
+from foretell.server.settings import MOST_COUNTED_TOKENS, Settings
+from foretell.text.tokenizer import Prompt
 
-_LEAD = 32  # rounds that a choice may run ahead of a slow reader, who then holds up only itself
+LEAD = 32  # rounds that a job may run ahead of a slow reader, who then holds up only itself
+_PING_SECONDS = 10  # clients give up on a silent stream, and a long prompt takes minutes
 
 
-class Reply:
-    """Submits the choices."""
+@dataclass(frozen=True)
+class Serving:
+    """What a route is given. A route tokenizes, so it runs off the event loop."""
 
-    def __init__(
-        self, scheduler: Scheduler, model: str, choices: Sequence[Choice], exchange: Exchange
-    ) -> None:
-        self._scheduler = scheduler
-        self._exchange = exchange
-        self._choices = choices
-        self._is_chat = isinstance(choices[0], ChatChoice)
-        self._head = {
-            "id": ("chatcmpl-" if self._is_chat else "cmpl-") + exchange.id,
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._ready = asyncio.Event()
-        self._loop = asyncio.get_running_loop()
-        for choice in choices:
-            choice.job.notify, choice.job.lead = self._wake, _LEAD
-        scheduler.submit([choice.job for choice in choices])
+    runtime: Runtime
+    settings: Settings
+    exchange: Exchange
+    created: int = field(default_factory=lambda: int(time.time()))
 
-    def cancel(self) -> None:
-        self._scheduler.cancel([choice.job for choice in self._choices])
-        for choice in self._choices:  # the cycle would hold the reply until a full collection
-            choice.job.notify = lambda: None
-        self._ready.set()
+    def read_chat(self, messages: Sequence[Json], options: Options) -> Request:
+        inline = self.settings.inline_reasoning
+        return self.noted(
+            self.runtime.reader.read(messages, self._defaulted(options), inline=inline)
+        )
 
-    async def whole(self) -> Json:
-        deltas: list[list[Json]] = [[] for _ in self._choices]
-        async for delta in self._deltas():
-            deltas[delta["index"]].append(delta)
-        kind = "chat.completion" if self._is_chat else "text_completion"
-        choices = [choice.whole(deltas[choice.index]) for choice in self._choices]
-        figures = {"usage": self._usage(), "speculation": self._speculation()}
-        return {**self._head, "object": kind, "choices": choices, **figures}
+    def count(self, prompt: Prompt, options: Options) -> Sequence[int]:
+        """Its tokens, even past the context: that is what a client counts them to find out."""
+        reader = replace(self.runtime.reader, context=MOST_COUNTED_TOKENS)
+        return reader.begin(prompt, self._defaulted(options)).prompt
 
-    async def events(self, *, with_usage: bool) -> AsyncIterator[str]:
-        async for event in self._events(with_usage):
-            async for chunk in chunks(["data: "], fragments(event), ["\n\n"]):
-                yield chunk
-        yield "data: [DONE]\n\n"
+    def _defaulted(self, options: Options) -> Options:
+        return options if "think" in options else options | {"think": self.settings.think}
 
-    async def _events(self, with_usage: bool) -> AsyncIterator[Json]:
-        head = self._head | {
-            "object": "chat.completion.chunk" if self._is_chat else "text_completion"
-        }
-        try:
-            async for delta in self._deltas():
-                done = all(choice.result for choice in self._choices)
-                figures = {"speculation": self._speculation()} if done else {}
-                yield {**head, "choices": [delta], **figures}
-            if with_usage:
-                yield {**head, "choices": [], "usage": self._usage()}
-        except Exception as error:  # the status has been sent, so it goes in the stream
-            failure = Failure.of(error)
-            self._exchange.status = failure.status
-            yield failure.body()
+    def noted(self, request: Request) -> Request:
+        self.warn(request.warnings)
+        return request
 
-    async def _deltas(self) -> AsyncIterator[Json]:
-        while not all(choice.result for choice in self._choices):
-            await self._ready.wait()
-            self._ready.clear()
-            for choice in self._choices:
-                if choice.job.cancelled:
-                    raise ClientDisconnect
-                for _ in range(choice.job.outbox.qsize()):
-                    piece = self._scheduler.receive(choice.job)
-                    if piece.result:
-                        self._exchange.stats.append(piece.result.stats)
-                    yield choice.advance(piece)
+    def warn(self, warnings: Mapping[str, str]) -> None:
+        self.exchange.warnings |= warnings
 
-    def _wake(self) -> None:
-        with suppress(RuntimeError):  # the event loop has closed
-            self._loop.call_soon_threadsafe(self._ready.set)
 
-    def _total(self, field: str, choices: Sequence[Choice] = ()) -> int:
-        return sum(getattr(c.result.stats, field) for c in choices or self._choices if c.result)
+class Reply(ABC):
+    names_events = True  # each event's type is also the event's name in the stream
 
-    def _usage(self) -> Json:
-        firsts = [choice for choice in self._choices if not choice.job.generation.request.choice]
-        prompt = self._total("prompt_tokens", firsts)
-        completion = sum(choice.completion_tokens for choice in self._choices)
-        accepted = self._total("prediction_accepted")
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self._total("cached_tokens", firsts)},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": accepted,
-                "rejected_prediction_tokens": self._total("prediction_drafted") - accepted,
-            },
-        }
+    def __init__(self, serving: Serving, jobs: Sequence[Job]) -> None:
+        self.serving = serving
+        self.jobs = jobs
+        self.results: dict[int, Result] = {}  # by the job's index
 
-    def _speculation(self) -> Json:
-        figures = {field: self._total(field) for field in ("target_passes", "drafted", "accepted")}
-        decoded = self._total("new_tokens") - len(self._choices)
-        return {
+    def begin(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def advance(self, index: int, piece: Piece) -> Iterable[Json]:
+        """The events for a job's next piece. It is called also when nothing is streamed."""
+
+    def end(self) -> Iterable[Json]:
+        return ()
+
+    def failed(self, failure: Failure) -> Json:
+        return failure.body()
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def total(self, name: str) -> int:
+        return sum(getattr(result.stats, name) for result in self.results.values())
+
+    def extras(self) -> Json:
+        """Fields of our own, once every job has finished."""
+        figures = {name: self.total(name) for name in ("target_passes", "drafted", "accepted")}
+        decoded = self.total("new_tokens") - len(self.jobs)
+        speculation = {
             **figures,
             "tokens_per_pass": ratio(decoded, figures["target_passes"]),
             "acceptance_rate": ratio(figures["accepted"], figures["drafted"]),
         }
+        warnings = [f"{name}: {text}" for name, text in self.serving.exchange.warnings.items()]
+        return {"speculation": speculation} | ({"warnings": warnings} if warnings else {})
+
+    async def respond(self, listener: Listener) -> Json:
+        async for _ in self._events(listener):
+            pass
+        return self.whole()
+
+    async def stream(self, listener: Listener) -> AsyncIterator[str]:
+        try:
+            async for event in self._events(listener):
+                async for chunk in self._encoded(event):
+                    yield chunk
+        except Exception as error:  # the status has been sent, so it goes in the stream
+            failure = Failure.of(error)
+            self.serving.exchange.status = failure.status
+            async for chunk in self._encoded(self.failed(failure)):
+                yield chunk
+        if not self.names_events:
+            yield "data: [DONE]\n\n"
+
+    def _encoded(self, event: Json | None) -> AsyncIterator[str]:
+        if event is None:
+            return chunks([": waiting\n\n"])
+        name = f"event: {event['type']}\n" if self.names_events else ""
+        return chunks([name, "data: "], fragments(event), ["\n\n"])
+
+    async def _events(self, listener: Listener) -> AsyncIterator[Json | None]:
+        for event in self.begin():
+            yield event
+        async for news in listener.pieces(_PING_SECONDS):
+            if news and (result := news[1].result):
+                self.results[news[0]] = result
+                self.serving.exchange.stats.append(result.stats)
+            for each in self.advance(*news) if news else [None]:
+                yield each
+        for event in self.end():
+            yield event

@@ -7,6 +7,7 @@ MOST_CHOICES = 32  # n, times the number of prompts
 MOST_STOPS = 16
 MOST_STOP_CHARACTERS = 256
 MOST_TOP_LOGPROBS = 20
+MOST_COUNTED_TOKENS = 1 << 20
 GRACE_SECONDS = 25  # for running requests, after SIGTERM
 
 
@@ -17,3 +18,5 @@ class Settings:
     origins: tuple[str, ...] = ()  # of web pages that may call it
     max_queue: int = 128  # choices that are being read, are waiting or running, or are being sent
     client_timeout: float = 60  # seconds for a body to arrive, or for a reply to move on
+    think: bool | None = None  # for requests that do not say
+    inline_reasoning: bool = False

@@ -1,9 +1,6 @@
-"""How deep a JSON schema goes once its references are followed.
+"""A JSON schema's references."""
 
-The grammar compiler recurses that deep in native code, where running out of stack ends the process.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -26,6 +23,13 @@ def _at(node: Any, pointer: str) -> Any:
     return node
 
 
+def resolved(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a plain reference points to. It is empty if that is nothing, or no object."""
+    if isinstance(schema, Mapping) and str(schema.get("$ref")).startswith("#"):
+        schema = next(_targets(schema["$ref"], [root]), None)
+    return schema if isinstance(schema, Mapping) else {}
+
+
 def _targets(reference: str, roots: list[Any]) -> Iterator[Any]:
     """All that it could mean, under any draft's rules for ids and anchors."""
     fragment = unquote(reference.partition("#")[2])
@@ -35,7 +39,10 @@ def _targets(reference: str, roots: list[Any]) -> Iterator[Any]:
 
 
 def check_depth(schema: dict[str, Any]) -> None:
-    """For what `json.loads` gave. Raises ValueError if any path might be too long."""
+    """For what `json.loads` gave. Raises ValueError if any path might be too long.
+
+    The grammar compiler recurses along it in native code, where running out of stack is fatal.
+    """
     nodes = [schema]
     for node in nodes:  # which grows as it goes
         nodes += _children(node)

@@ -1,6 +1,7 @@
 """A transformers tokenizer and its chat template."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from foretell.checkpoints.folder import Folder
@@ -58,6 +59,12 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.inner.chat_template)
 
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """Those that `decode` leaves out."""
+        added = self.inner.added_tokens_decoder.items()
+        return {token: each.content for token, each in added if each.special}
+
     def encode(self, text: str, *, special: bool) -> list[int]:
         """`special` adds what the tokenizer puts around a text, such as a start token."""
         with explained("the text is not valid Unicode"):
@@ -67,10 +74,6 @@ class Tokenizer:
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         if not self.has_chat_template:
             raise ForetellError(f"{self.name} has no chat template, so the prompt must be text")
-        if not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages):
-            raise ForetellError("every chat message must be a dictionary with a role")
-        if not all("content" in m or "tool_calls" in m for m in messages):
-            raise ForetellError("every chat message must have content")
         answering = not variables.get("continue_final_message")
         options = {"add_generation_prompt": answering, **variables, "tokenize": False}
         with explained("the chat template refused the messages"):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tokenizers
@@ -76,6 +76,20 @@ class Vocabulary:
 
     def encode(self, data: bytes) -> list[int]:
         return self.encode_with_starts(data)[0]
+
+    def encode_spelling(self, text: str, controls: Mapping[int, str]) -> list[int]:
+        """In which these control tokens are read."""
+        present = {spelled: token for token, spelled in controls.items() if spelled in text}
+        longest_first = sorted(present, key=len, reverse=True)
+        pieces = (
+            re.split(f"({'|'.join(map(re.escape, longest_first))})", text) if present else [text]
+        )
+        encoded = ([present[p]] if p in present else self.encode(p.encode()) for p in pieces)
+        return [token for tokens in encoded for token in tokens]
+
+    def spelled(self, token: int) -> bytes:
+        """A control token's too."""
+        return self.piece(token) or self.controls.get(token, "").encode()
 
     def encode_with_starts(self, data: bytes) -> tuple[list[int], list[int]]:
         """The tokens, and the offset of each in `data`. Tokens within one character share its own.

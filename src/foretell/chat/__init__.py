@@ -1,0 +1,1 @@
+"""Conversations: messages into a prompt, and tokens into reasoning, content and calls."""

@@ -1,0 +1,198 @@
+"""One model's conversations: a prompt for each, and all that is needed to read the reply."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+from foretell.chat.constraints import AfterReasoning, Reasoning, answer_rule
+from foretell.chat.controls import Controls
+from foretell.chat.declared import DeclaredParser, declared_think_tags
+from foretell.chat.fitting import fitted
+from foretell.chat.formats import HERMES, CallFormat, relatives
+from foretell.chat.messages import Turn, normalized
+from foretell.chat.parser import Expectation, ReplyParser, ThinkTags
+from foretell.chat.probes import Probes
+from foretell.chat.tools import Offer, Tool
+from foretell.core.context import Conversation
+from foretell.core.errors import ForetellError
+from foretell.core.protocols import Grammar, Parser
+from foretell.text.grammar import Compiled, Grammars, Lark
+from foretell.text.tokenizer import Tokenizer
+from foretell.text.vocabulary import Vocabulary
+
+_WRAPPERS = ("<response>", "</response>")  # Granite 3's, around an answer that follows reasoning
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A request's part in a conversation, checked."""
+
+    messages: Sequence[object]
+    variables: Mapping[str, Any]
+    offer: Offer
+    think: bool | int | None = None
+    continues: bool = False  # the final message
+    inline: bool = False  # reasoning stays in the content
+    response_format: object = None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    text: str  # it may hold marks, so `Chat.tokens` must see its tokens
+    conversation: Conversation
+    parser: Callable[[], Parser]
+    grammar: Callable[[Parser], Grammar] | None
+    warnings: Mapping[str, str]  # by the name of the setting
+
+
+class Chat:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: frozenset[int]) -> None:
+        self.probes = Probes(tokenizer)
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._model_ends = ends
+
+    @cached_property
+    def ends(self) -> frozenset[int]:
+        """The tokens that end a turn."""
+        return self._model_ends | self.probes.turn_ends
+
+    @cached_property
+    def tags(self) -> dict[int, str]:
+        """The special tokens that the parser must see."""
+        parts = [*(self.probes.think_tags or ()), *(f.spelling for f in relatives(self._format))]
+        return {
+            token: text
+            for token, text in self._tokenizer.special_tokens.items()
+            if token not in self.ends and (self._declared or any(text in part for part in parts))
+        }
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.vocabulary, self._vocab_size, self.ends, self.tags)
+
+    def prepare(self, asked: Asked) -> Prepared:
+        turns, variables = normalized(asked.messages), self._variables(asked)
+        text, conversation = self._render(turns, variables, asked.offer.tools)
+        think = self.probes.think_tags or ThinkTags()
+        begun = turns[-1]["content"] if asked.continues else ""
+        opened = text.rstrip().endswith(think.opener + think.label) or (
+            think.opener in begun and think.closer not in begun
+        )
+        if opened and asked.think is False:
+            closing = f"{think.closer}\n\n"
+            text, conversation, opened = text + closing, replace(conversation, begun=closing), False
+        is_over = text.rstrip().endswith(think.closer) or (bool(begun) and not opened)
+        expected = Expectation(
+            think=None if is_over else think,
+            opened=opened,
+            inline=asked.inline,
+            formats=relatives(self._format) if asked.offer.callable else (),
+            offer=asked.offer,
+            ignored=[tag for tag in _WRAPPERS if tag in text and not asked.inline],
+        )
+        parser: Callable[[], Parser] = partial(ReplyParser, expected)
+        if self._declared:
+            parser = partial(DeclaredParser, self._declared, text, asked.offer)
+        reasons = expected.think is not None and self.probes.think_tags is not None
+        answer = self._answer_grammar(asked, spaced=reasons)
+        warnings = self._warnings(asked) | dict(answer.warnings if answer else {})
+        limit = 0 if asked.think is False else None if asked.think is True else asked.think
+        grammar: Callable[[Parser], Grammar] | None = answer
+        if reasons and (answer or limit is not None):
+            grammar = partial(AfterReasoning, self._reasoning(think, limit), answer)
+        return Prepared(text, conversation, parser, grammar, warnings)
+
+    def tokens(self, text: str, encoded: list[int]) -> list[int]:
+        return self._controls.unmarked(encoded) if self._controls.mark in text else encoded
+
+    @cached_property
+    def _controls(self) -> Controls:
+        return Controls(self._tokenizer, lambda: self.vocabulary)
+
+    @cached_property
+    def _format(self) -> CallFormat:
+        """A template that has no known format of its own gets the commonest."""
+        return self.probes.call_format or HERMES
+
+    @cached_property
+    def _declared(self) -> Any:
+        """The checkpoint's own, unless a format that streams and has a grammar reads the same."""
+        probes = self.probes
+        think = declared_think_tags(probes.declared or {})
+        same = not think or (probes.think_tags and probes.think_tags.closer == think.closer)
+        return None if same and probes.renders_calls and probes.call_format else probes.declared
+
+    @property
+    def _is_general(self) -> bool:
+        """Whether the model was not trained on the format, as far as anyone can tell."""
+        return not self.probes.call_format and not self._declared
+
+    def _variables(self, asked: Asked) -> dict[str, Any]:
+        variables: dict[str, Any] = {"continue_final_message": True} if asked.continues else {}
+        if asked.think is not None:
+            variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(asked.think))
+        return variables | dict(asked.variables)
+
+    def _render(
+        self, turns: list[Turn], variables: dict[str, Any], tools: Sequence[Tool]
+    ) -> tuple[str, Conversation]:
+        controls, probes = self._controls, self.probes
+        tools = [Tool(controls.marked(tool.function)) for tool in tools]
+        if tools and probes.takes_tools and not self._is_general:
+            blank = {"description": ""} if probes.needs_descriptions else {}
+            functions = ({**tool.function, **blank, **tool.function} for tool in tools)
+            variables["tools"] = [{"type": "function", "function": each} for each in functions]
+            tools = []
+        turns = fitted(list(map(controls.marked_turn, turns)), probes, self._format, tools)
+        return self._tokenizer.render_chat(turns, variables), Conversation(turns, variables)
+
+    def _answer_grammar(self, asked: Asked, *, spaced: bool) -> Compiled | None:
+        offer, lark = asked.offer, Lark()
+        content = lark.response_format(asked.response_format)
+        strict = any(tool.function.get("strict") for tool in offer.callable)
+        binds_calls = offer.callable and (content or offer.required or strict or self._is_general)
+        if binds_calls and self._declared and not self.probes.call_format:
+            if content or offer.required:
+                raise ForetellError(
+                    f"no grammar is known for the calls of {self._tokenizer.name}, so it takes "
+                    "neither a required call nor tools with a response_format"
+                )
+            binds_calls = False
+        if not content and not binds_calls:
+            return None
+        format = self._format if binds_calls else None
+        try:
+            return self.grammars.compile(
+                lark, answer_rule(lark, content, format, offer, spaced=spaced)
+            )
+        except ForetellError:
+            if strict or not any(tool.schema for tool in offer.callable):
+                raise
+        loose = tuple(Tool({**tool.function, "parameters": {}}) for tool in offer.callable)
+        compiled = self._answer_grammar(
+            replace(asked, offer=replace(offer, callable=loose)), spaced=spaced
+        )
+        problem = {"tools": "a tool's schema cannot be enforced, so any arguments are allowed"}
+        return compiled and replace(compiled, warnings={**compiled.warnings, **problem})
+
+    def _reasoning(self, think: ThinkTags, limit: int | None) -> Reasoning:
+        added = self.probes.added
+        closer = [added[think.closer]] if think.closer in added else None
+        closer = closer or self.vocabulary.encode(think.closer.encode())
+        return Reasoning(added.get(think.opener), closer, limit, self.ends, self._vocab_size)
+
+    def _warnings(self, asked: Asked) -> dict[str, str]:
+        warnings = {}
+        if asked.offer.tools and self._is_general and self.probes.takes_tools:
+            warnings["tools"] = (
+                "the template's own format of calls is unknown; a general one is used"
+            )
+        if not self._declared and not self.probes.splits_reasoning:
+            warnings["reasoning"] = "the template's format is unknown, so it stays in the content"
+        return warnings

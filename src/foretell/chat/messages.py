@@ -1,0 +1,95 @@
+"""Messages as clients send them, made into the one shape that templates are given.
+
+Content is a string, roles are system, user, assistant and tool, calls are under `tool_calls` with
+their arguments as an object, and reasoning is under `reasoning_content`. Other keys pass through.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from foretell.chat.literals import as_json
+from foretell.core import checks
+from foretell.core.errors import ForetellError, explained
+
+Turn = dict[str, Any]
+
+_ROLES = {"developer": "system", "function": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+
+
+def normalized(messages: Sequence[object]) -> list[Turn]:
+    turns = [_turn(message, index) for index, message in enumerate(messages)]
+    calls: list[Turn] = []
+    for turn in turns:  # templates find a result's call by its id, or by its name
+        calls = list(turn.get("tool_calls", calls))
+        if turn["role"] == "tool" and calls:
+            call = next(
+                (each for each in calls if each["id"] == turn.get("tool_call_id")), calls[0]
+            )
+            calls.remove(call)
+            turn.setdefault("tool_call_id", call["id"])
+            turn.setdefault("name", call["function"]["name"])
+    return turns
+
+
+def text_of(content: object) -> str:
+    """Of a string, null, a list of parts, or a tool's result of any JSON type."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list | tuple) and all(map(_is_part, content)):
+        return "".join(map(_text_of_part, content))
+    with explained("a message's content is neither text nor JSON"):
+        return as_json(content)
+
+
+def _is_part(part: object) -> bool:
+    return isinstance(part, Mapping) and "type" in part
+
+
+def _text_of_part(part: Mapping[str, Any]) -> str:
+    text = part.get("refusal" if part["type"] == "refusal" else "text")
+    if part["type"] not in (*_TEXT_PARTS, "refusal"):
+        raise checks.refusal("each part of a message's content", "text", part["type"])
+    if not isinstance(text, str):
+        raise checks.refusal("the text of a part of the content", "a string", text)
+    return text
+
+
+def _turn(message: object, index: int) -> Turn:
+    if hasattr(message, "model_dump"):  # as an OpenAI client returned it
+        message = message.model_dump()
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ForetellError("every chat message must be a dictionary with a role")
+    if not message.keys() & {"content", "tool_calls", "function_call", "reasoning_content"}:
+        raise ForetellError("every chat message must have content")
+    turn = {key: value for key, value in message.items() if value is not None}
+    turn["role"] = _ROLES.get(turn["role"], turn["role"])
+    turn["content"] = text_of(turn.get("content"))
+    if reasoning := turn.pop("reasoning_content", None) or turn.get("reasoning"):
+        turn["reasoning_content"] = text_of(reasoning)
+    legacy = turn.pop("function_call", None)
+    calls = turn.pop("tool_calls", None) or ([legacy] if legacy else [])
+    if not isinstance(calls, list | tuple):
+        raise checks.refusal("tool_calls", "a list", calls)
+    if calls:
+        turn["tool_calls"] = [_call(call, f"call_{index}_{n}") for n, call in enumerate(calls)]
+    return turn
+
+
+def _call(call: Any, spare_id: str) -> Turn:
+    match call:
+        case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
+            function = {"name": name, "arguments": _arguments(function.get("arguments"))}
+            return {"id": str(call.get("id") or spare_id), "type": "function", "function": function}
+    raise checks.refusal("each of tool_calls", "an object with a function's name", call)
+
+
+def _arguments(given: Any) -> Mapping[str, Any]:
+    """A call that the model cut off must not end the conversation, so its text is kept."""
+    for _ in range(2):  # clients may encode them twice
+        if isinstance(given, str):
+            with suppress(ValueError, RecursionError):
+                given = json.loads(given.strip() or "{}")
+    return given if isinstance(given, Mapping) else {"unparsed": given} if given else {}

@@ -1,0 +1,61 @@
+"""A reply as a list of blocks, each of reasoning, content or one call, for APIs that have them."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from foretell.core.results import PartKind, Piece
+from foretell.engine.scheduler import Job
+from foretell.server.encoding import Json
+from foretell.server.replies import Reply, Serving
+
+
+@dataclass
+class Block:
+    index: int
+    kind: PartKind
+    name: str = ""  # of a call, as is the id
+    id: str = ""
+    text: str = ""  # a call's arguments
+
+
+class BlocksReply(Reply):
+    def __init__(self, serving: Serving, job: Job) -> None:
+        super().__init__(serving, [job])
+        self.blocks: list[Block] = []
+
+    @abstractmethod
+    def opened(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def added(self, block: Block, text: str) -> Json: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> Iterator[Json]: ...
+
+    def advance(self, index: int, piece: Piece) -> Iterator[Json]:
+        unsent = ""
+        for kind, text, call_id in piece.parts:
+            if kind == "call" or (kind != "arguments" and not self._is_in(kind)):
+                yield from self._close(unsent)
+                name, text, unsent = (text, "", "") if kind == "call" else ("", text, "")
+                self.blocks.append(Block(len(self.blocks), kind, name, call_id))
+                yield from self.opened(self.blocks[-1])
+            self.blocks[-1].text += text
+            unsent += text
+        if piece.result and not self.blocks:  # clients expect at least an empty text
+            self.blocks.append(Block(0, "content"))
+            yield from self.opened(self.blocks[0])
+        if piece.result:
+            yield from self._close(unsent)
+        elif unsent:
+            yield self.added(self.blocks[-1], unsent)
+
+    def _is_in(self, kind: PartKind) -> bool:
+        return bool(self.blocks) and self.blocks[-1].kind == kind
+
+    def _close(self, unsent: str) -> Iterator[Json]:
+        if unsent:
+            yield self.added(self.blocks[-1], unsent)
+        if self.blocks:
+            yield from self.closed(self.blocks[-1])

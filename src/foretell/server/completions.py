@@ -1,0 +1,130 @@
+"""/v1/completions."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from pydantic import StrictInt
+
+from foretell.api.options import Options
+from foretell.core.errors import ForetellError
+from foretell.core.results import Piece, Result
+from foretell.engine.generation import Score
+from foretell.engine.request import Request
+from foretell.engine.scheduler import Job
+from foretell.server.bodies import Many
+from foretell.server.choices import Choice, ChoicesBody, ChoicesReply, TopCount, scores_of
+from foretell.server.encoding import Json
+from foretell.server.replies import Serving
+from foretell.server.settings import MOST_CHOICES
+from foretell.text.infill import infill
+from foretell.text.offsets import Offsets, offsets_in
+
+
+class CompletionBody(ChoicesBody):
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
+    suffix: str | None = None
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [cast(str | list[int], self.prompt)]
+        return cast(list[str | list[int]], self.prompt)
+
+
+class Echo(NamedTuple):
+    """A prompt that goes before the answer."""
+
+    text: str
+    offsets: Sequence[int]
+    scores: Sequence[Score]  # they are filled in before any piece comes
+    alone: bool  # the new token is left out
+
+
+class TextChoice(Choice):
+    """A token's log-probability is sent once its text is, so no offset lies past a stop string."""
+
+    def __init__(self, serving: Serving, job: Job, echo: Echo | None) -> None:
+        super().__init__(serving, job)
+        self.counts_tokens = not (echo and echo.alone)
+        self._echo = echo
+        self._length = 0  # of the text sent so far
+        self._waiting = deque[tuple[int, Score | None, int]]()  # tokens, with scores and offsets
+        start = len(echo.text) if echo else 0
+        self._offsets = Offsets(self._vocabulary, start) if self._vocabulary else None
+
+    def delta(self, piece: Piece) -> Json:
+        request, (echo, self._echo) = self.job.generation.request, (self._echo, None)
+        text = (echo.text if echo else "") + piece.text * self.counts_tokens
+        reason = (piece.result and piece.result.finish_reason) if self.counts_tokens else "length"
+        self._length += len(text)
+        if not self._offsets:
+            return {"text": text, "logprobs": None, "finish_reason": reason}
+        if echo:
+            self._waiting += zip(request.prompt, [None, *echo.scores], echo.offsets, strict=True)
+        if self.counts_tokens:
+            offsets = map(self._offsets.next, piece.tokens)
+            self._waiting += zip(piece.tokens, scores_of(piece), offsets, strict=True)
+        due = []
+        while self._waiting and (reason or self._waiting[0][2] < self._length):
+            due.append(self._waiting.popleft())
+        logprobs = {
+            "tokens": (self.text_of(token) for token, _, _ in due),
+            "token_logprobs": (score and score.logprob for _, score, _ in due),
+            "top_logprobs": (score and self._top(token, score) for token, score, _ in due),
+            "text_offset": iter([min(offset, self._length) for _, _, offset in due]),
+        }
+        return {"text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def body(self, deltas: Sequence[Json], result: Result) -> Json:
+        return {"text": "".join(delta["text"] for delta in deltas)}
+
+    def _top(self, token: int, score: Score) -> dict[str, float]:
+        """Of tokens that spell the same, the chosen one counts, or else the likelier."""
+        top: dict[str, float] = {}
+        for other, logprob in score.top.items():
+            top.setdefault(self.text_of(other), logprob)
+        return top | {self.text_of(token): score.logprob}
+
+
+def _read(
+    serving: Serving, prompt: str | list[int], suffix: str | None, options: Options
+) -> Request:
+    reader = serving.runtime.reader
+    filled = (
+        infill(reader.tokenizer, prompt, suffix) if suffix and isinstance(prompt, str) else None
+    )
+    if suffix and not filled:
+        serving.warn({"suffix": "ignored: it needs a text prompt, and a model with tokens for it"})
+    request = serving.noted(reader.read(filled.prompt if filled else prompt, options))
+    return replace(request, ends=request.ends | filled.ends) if filled and request.ends else request
+
+
+def completion(serving: Serving, body: CompletionBody) -> ChoicesReply:
+    runtime, options, prompts = serving.runtime, body.options(), body.prompts()
+    if len(prompts) * (body.n or 1) > MOST_CHOICES:
+        raise ForetellError(f"n times the number of prompts must be at most {MOST_CHOICES}")
+    if body.echo and body.suffix:
+        serving.warn({"suffix": "ignored with echo"})
+    options |= {"logprobs": body.logprobs is not None, "top_logprobs": body.logprobs or 0}
+    echo_only = bool(body.echo) and options.get("max_tokens") == 0
+    if echo_only:
+        options["max_tokens"] = 1
+    choices = []
+    for prompt in prompts:
+        request = _read(serving, prompt, None if body.echo else body.suffix, options)
+        # Only the first choice scores the prompt. Prompts are read in order, so it is done first.
+        first = replace(request, score_prompt=bool(body.echo) and request.logprobs)
+        others = (replace(request, choice=choice) for choice in range(1, body.n or 1))
+        jobs, echo = [runtime.job_for(each, options) for each in (first, *others)], None
+        if body.echo:
+            reader = runtime.reader
+            text = (
+                prompt if isinstance(prompt, str) else reader.tokenizer.decode(prompt, special=True)
+            )
+            offsets = offsets_in(text, prompt, reader.chat.vocabulary) if request.logprobs else ()
+            echo = Echo(text, offsets, jobs[0].generation.prompt_scores, echo_only)
+        choices += [TextChoice(serving, job, echo) for job in jobs]
+    return ChoicesReply(serving, body, choices, is_chat=False)

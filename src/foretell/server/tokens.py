@@ -1,0 +1,43 @@
+"""/tokenize and /detokenize, with both vLLM's and llama.cpp's fields."""
+
+from dataclasses import replace
+
+from pydantic import StrictInt
+
+from foretell.core import checks
+from foretell.core.errors import ForetellError
+from foretell.server.bodies import Many, Named
+from foretell.server.chat import ChatBody, Message
+from foretell.server.encoding import Json
+from foretell.server.replies import Serving
+from foretell.server.settings import MOST_COUNTED_TOKENS
+
+
+class TokenizeBody(ChatBody):
+    messages: Many[Message] = []  # noqa: RUF012 (pydantic copies it)
+    prompt: str | None = None  # with special tokens added by default, as in vLLM
+    content: str | None = None  # without, as in llama.cpp
+    add_special_tokens: bool = True
+    add_special: bool = False
+
+
+class DetokenizeBody(Named):
+    tokens: Many[StrictInt]
+
+
+def tokenize(serving: Serving, body: TokenizeBody) -> Json:
+    reader = serving.runtime.reader
+    if body.messages:
+        tokens = serving.count(body.turns(), body.options())
+    elif (text := body.content if body.prompt is None else body.prompt) is not None:
+        special = body.add_special if body.prompt is None else body.add_special_tokens
+        tokens = replace(reader, context=MOST_COUNTED_TOKENS).encode("text", text, special=special)
+    else:
+        raise ForetellError("give prompt, content or messages")
+    return {"tokens": iter(tokens), "count": len(tokens), "max_model_len": reader.context}
+
+
+def detokenize(serving: Serving, body: DetokenizeBody) -> Json:
+    reader = serving.runtime.reader
+    tokens = [checks.integer("a token id", each, 0, reader.vocab_size - 1) for each in body.tokens]
+    return dict.fromkeys(("prompt", "content"), reader.tokenizer.decode(tokens, special=True))
