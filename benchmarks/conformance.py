@@ -20,6 +20,7 @@ import tokenizers
 import transformers
 
 from foretell.chat.chat import Asked, Chat
+from foretell.chat.parser import ThinkTags
 from foretell.chat.tools import Offer
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_message
@@ -133,13 +134,13 @@ def replay(folder: Path) -> None:
         name = next((v for k, v in TEMPLATES.items() if fixture.models[0].startswith(k)), None)
         status = "no such format"
         if name:
-            tags = chats[name].probes.think_tags
+            tags = chats[name].probes.think_tags or ThinkTags()
             models = (
                 m for m in families[fixture.family].reference_models if m.repo == fixture.models[0]
             )
             usual = next((model.default_generation_prompt for model in models), None)
             begun = fixture.generation_prompt or usual or ""
-            opened = tags and begun.rstrip().endswith(tags.opener)
+            opened = begun.rstrip().endswith(tags.opener)
             prepared = chats[name].prepare(Asked([USER], {}, Offer.read(fixture.tools, None, None)))
             parser = prepared.parser
             expected = replace(parser.args[0], opened=bool(opened), think=tags)

@@ -96,6 +96,15 @@ class Server(Engine):
         headers = {"Content-Type": "application/json"}
         return urlopen(Request(self.url + route, json.dumps(body).encode(), headers))
 
+    def gauges(self) -> dict[str, float]:
+        lines = urlopen(f"{self.url}/metrics").read().decode().splitlines()
+        pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name.removeprefix("foretell_"): float(value) for name, value in pairs}
+
+
+def serve_command(model: object, *flags: object) -> list[object]:
+    return [sys.executable, "-m", "foretell", "serve", "--model", model, *flags]
+
 
 class LlamaServer(Server):
     def __init__(

@@ -156,7 +156,8 @@ class Chat:
         offer, lark = asked.offer, Lark()
         content = lark.response_format(asked.response_format)
         strict = any(tool.function.get("strict") for tool in offer.callable)
-        binds_calls = offer.callable and (content or offer.required or strict or self._is_general)
+        free = not (offer.required or strict or self._is_general)
+        binds_calls = offer.callable and (content or not free)
         if binds_calls and self._declared and not self.probes.call_format:
             if content or offer.required:
                 raise ForetellError(
@@ -169,7 +170,7 @@ class Chat:
         format = self._format if binds_calls else None
         try:
             return self.grammars.compile(
-                lark, answer_rule(lark, content, format, offer, spaced=spaced)
+                lark, answer_rule(lark, content, format, offer, spaced=spaced, free=free)
             )
         except ForetellError:
             if strict or not any(tool.schema for tool in offer.callable):
