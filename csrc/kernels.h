@@ -9,7 +9,8 @@
 
 namespace foretell {
 
-enum class Format { f32, f16, bf16, int8, int4, compact };  // compact: bf16 in about 12 bits
+// `compact` is bf16 in about 12 bits. layouts.h describes the integer formats.
+enum class Format { f32, f16, bf16, compact, int8, int4, int5, q5m, q4k, q5k, q6k, iq4, iq4k };
 
 enum class Activation { silu, gelu, gelu_tanh };
 
@@ -70,10 +71,11 @@ static constexpr size_t attention_scratch(size_t slots, size_t width) {
 struct Kernels {
   const char* name;
 
-  size_t (*group_bytes)(Format);
-  // Packs up to kPanel rows of floating-point weights; a null row is zero.
+  size_t (*panel_bytes)(Format, int inputs);
+  // Packs up to kPanel rows of floating-point weights, in a format that `quantizes` if it is an
+  // integer one. A null row is zero.
   void (*pack)(Format source, const uint8_t* const* rows, int inputs, Format, uint8_t* panel);
-  // The reverse, for one column of a panel in f32, f16 or bf16.
+  // The reverse, for one column of a panel in any format but compact.
   void (*unpack)(Format, const uint8_t* panel, int inputs, int column, float* out);
   bool (*all_finite)(Format source, const uint8_t* weights, int count);
   // Rewrites a bf16 panel as compact and returns its size; with a null `out`, only measures it.

@@ -1,5 +1,6 @@
 #include "matrix.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "checks.h"
@@ -10,10 +11,35 @@ Matrix::Matrix(Processor& processor, const uint8_t* weights, int outputs, int in
                Format wanted)
     : outputs(outputs), inputs(inputs),
       format(wanted == Format::compact && !processor.kernels.compact ? Format::bf16 : wanted) {
-  require(is_size(outputs) && is_size(inputs), "a matrix's size is out of range");
   require(source <= Format::bf16, "weights are packed from floating point");
-  size_t row_bytes = inputs * (source == Format::f32 ? 4 : 2);
-  size_t panel_bytes = round_up(inputs, kGroup) / kGroup * processor.kernels.group_bytes(format);
+  require(quantizes(format), "weights in this format can only come from a file");
+  const Kernels& kernels = processor.kernels;
+  size_t row_bytes = size_t(inputs) * (source == Format::f32 ? 4 : 2);
+  fill(processor, weights, row_bytes, [&](const uint8_t* const* rows, uint8_t* panel) {
+    auto is_fine = [&](const uint8_t* row) {
+      return !row || kernels.all_finite(source, row, inputs);
+    };
+    if (!std::all_of(rows, rows + kPanel, is_fine)) return false;
+    kernels.pack(source, rows, inputs, format, panel);
+    return true;
+  });
+}
+
+Matrix::Matrix(Processor& processor, const uint8_t* blocks, int outputs, int inputs, Ggml source)
+    : outputs(outputs), inputs(inputs), format(ggml_type(source).format) {
+  const GgmlType& type = ggml_type(source);
+  require(inputs % type.inputs == 0, "a row must be whole blocks");
+  fill(
+      processor, blocks, size_t(inputs / type.inputs) * type.bytes,
+      [&](const uint8_t* const* rows, uint8_t* panel) { return type.repack(rows, inputs, panel); });
+}
+
+// `pack(rows, panel)` says whether those rows are finite.
+template <class Pack>
+void Matrix::fill(Processor& processor, const uint8_t* weights, size_t row_bytes,
+                  const Pack& pack) {
+  require(is_size(outputs) && is_size(inputs), "a matrix's size is out of range");
+  size_t panel_bytes = processor.kernels.panel_bytes(format, inputs);
   panels_.resize(round_up(outputs, kPanel) / kPanel);
   packed_ = Buffer(panels_.size() * panel_bytes);
   std::atomic<bool> finite{true};
@@ -22,11 +48,9 @@ Matrix::Matrix(Processor& processor, const uint8_t* weights, int outputs, int in
     const uint8_t* rows[kPanel] = {};
     for (int row = panel * kPanel; row < outputs && row < (panel + 1) * kPanel; ++row) {
       rows[row % kPanel] = weights + row * row_bytes;
-      if (!processor.kernels.all_finite(source, rows[row % kPanel], inputs)) finite = false;
     }
-    uint8_t* out = packed_.data() + panel * panel_bytes;
-    processor.kernels.pack(source, rows, inputs, format, out);
-    panels_[panel] = out;
+    panels_[panel] = packed_.data() + panel * panel_bytes;
+    if (!pack(rows, packed_.data() + panel * panel_bytes)) finite = false;
   });
   require(finite, "it holds values that are not finite");
   if (format == Format::compact) compact(processor);

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "ggml.h"
 #include "processor.h"
 
 namespace foretell {
@@ -12,12 +13,14 @@ class Matrix {
  public:
   // `weights` are [outputs][inputs], stored as `source`. Any that is not finite is refused.
   Matrix(Processor&, const uint8_t* weights, int outputs, int inputs, Format source, Format);
+  // From the blocks of a GGUF file, row after row.
+  Matrix(Processor&, const uint8_t* blocks, int outputs, int inputs, Ggml);
 
   size_t bytes() const { return packed_.size(); }
   const std::vector<const uint8_t*>& panels() const { return panels_; }
 
   // Whether unpack() works, so that a tied embedding needs no copy of its own.
-  bool unpacks() const { return format <= Format::bf16; }
+  bool unpacks() const { return format != Format::compact; }
   // Writes one output's `inputs` weights.
   void unpack(const Kernels&, int output, float* out) const;
 
@@ -25,6 +28,8 @@ class Matrix {
   const Format format;
 
  private:
+  template <class Pack>
+  void fill(Processor&, const uint8_t* weights, size_t row_bytes, const Pack&);
   void compact(Processor&);
 
   Buffer packed_;

@@ -41,6 +41,15 @@ void make_matrix(Matrix* self, Processor& processor, Array<uint8_t, 2> bytes, Fo
                     source, format);
 }
 
+void make_from_blocks(Matrix* self, Processor& processor, Array<uint8_t, 2> bytes, Ggml source) {
+  const GgmlType& type = ggml_type(source);
+  size_t inputs = bytes.shape(1) / type.bytes * type.inputs;
+  require(is_size(bytes.shape(0)) && is_size(inputs) && bytes.shape(1) % type.bytes == 0,
+          "a matrix's size is out of range");
+  nb::gil_scoped_release released;
+  new (self) Matrix(processor, bytes.data(), int(bytes.shape(0)), int(inputs), source);
+}
+
 Numpy unpack(const Matrix& matrix, const Processor& processor, const std::vector<int>& rows) {
   size_t width = matrix.inputs;
   std::unique_ptr<float[]> values(new float[rows.size() * width]);
@@ -109,7 +118,22 @@ NB_MODULE(_core, module) {
       .value("bf16", Format::bf16)
       .value("int8", Format::int8)
       .value("int4", Format::int4)
+      .value("q4k", Format::q4k)
+      .value("q5k", Format::q5k)
+      .value("q6k", Format::q6k)
       .value("compact", Format::compact);
+
+  nb::enum_<Ggml>(module, "Ggml")
+      .value("Q4_0", Ggml::Q4_0)
+      .value("Q4_1", Ggml::Q4_1)
+      .value("Q5_0", Ggml::Q5_0)
+      .value("Q5_1", Ggml::Q5_1)
+      .value("Q8_0", Ggml::Q8_0)
+      .value("Q4_K", Ggml::Q4_K)
+      .value("Q5_K", Ggml::Q5_K)
+      .value("Q6_K", Ggml::Q6_K)
+      .value("IQ4_NL", Ggml::IQ4_NL)
+      .value("IQ4_XS", Ggml::IQ4_XS);
 
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
@@ -134,6 +158,7 @@ NB_MODULE(_core, module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "processor"_a, "weights"_a, "source"_a, "format"_a)
+      .def("__init__", make_from_blocks, "processor"_a, "blocks"_a, "source"_a)
       .def_prop_ro("nbytes", &Matrix::bytes)
       .def_prop_ro("unpacks", &Matrix::unpacks)
       .def("unpack", unpack, "processor"_a, "rows"_a);

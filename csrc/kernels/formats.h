@@ -6,22 +6,20 @@
 #pragma once
 
 #include "kernels/arithmetic.h"
+#include "layouts.h"
 
 namespace {
 
 using Tile = Floats[kGroup];  // one group's weights for kLanes outputs
 
-// Where the 32-bit word of `column` lies in a group's `step`.
-constexpr int word_at(int step, int column) { return 4 * (step * kPanel + column); }
-
 constexpr int kBlockGroups = kBlock / kGroup;
 
-// A format whose groups are all of one size.
-template <int Bytes>
+// A format whose groups are all of one size, after a header for the block.
+template <int Bytes, int Header = 0>
 struct Sized {
   static constexpr int kBytes = Bytes;
 
-  static size_t block_bytes(const uint8_t*, int groups) { return size_t(groups) * Bytes; }
+  static size_t block_bytes(const uint8_t*, int groups) { return Header + size_t(groups) * Bytes; }
 };
 
 struct FloatInput {
@@ -67,9 +65,11 @@ struct Plain : Sized<kGroup * kPanel * sizeof(Stored)> {
     }
   }
 
-  static float unpack(const uint8_t* panel, int input, int column) {
-    const Stored* weights = reinterpret_cast<const Stored*>(panel) + input * kPanel;
-    return widen(weights + column / kLanes * kLanes)[column % kLanes];
+  static void unpack(const uint8_t* block, int index, int column, float* out) {
+    const Stored* weights = reinterpret_cast<const Stored*>(block) + index * kGroup * kPanel;
+    for (int k = 0; k < kGroup; ++k) {
+      out[k] = widen(weights + k * kPanel + column / kLanes * kLanes)[column % kLanes];
+    }
   }
 
   template <int Rows, int Vectors>
@@ -102,10 +102,11 @@ struct Bf16 : Sized<kGroup * kPanel * 2> {
     }
   }
 
-  static float unpack(const uint8_t* panel, int input, int column) {
-    uint32_t bits = load<uint16_t>(panel + word_at(input / 2, column) + input % 2 * 2);
-    bits <<= 16;
-    return load<float>(&bits);
+  static void unpack(const uint8_t* block, int index, int column, float* out) {
+    for (int k = 0; k < kGroup; ++k) {
+      uint32_t pair = load<uint32_t>(block + index * kBytes + word_at(k / 2, column));
+      store(out + k, k % 2 ? pair & 0xffff0000u : pair << 16);
+    }
   }
 
   template <int Rows, int Vectors>

@@ -3,6 +3,7 @@
 
 #include "kernels/compact.h"
 #include "kernels/quantized.h"
+#include "kernels/rounding.h"
 
 namespace {
 
@@ -13,13 +14,23 @@ FORETELL_INLINE auto with_format(Format format, Body body) {
     case Format::f16: return body(Plain<uint16_t>{});
     case Format::compact:  // packed and fed as bf16 is
     case Format::bf16: return body(Bf16{});
-    case Format::int8: return body(Quantized<8>{});
-    default: return body(Quantized<4>{});
+    case Format::int8: return body(Quantized<Format::int8>{});
+    case Format::int4: return body(Quantized<Format::int4>{});
+    case Format::int5: return body(Quantized<Format::int5>{});
+    case Format::q5m: return body(Quantized<Format::q5m>{});
+    case Format::q4k: return body(Quantized<Format::q4k>{});
+    case Format::q5k: return body(Quantized<Format::q5k>{});
+    case Format::q6k: return body(Quantized<Format::q6k>{});
+    case Format::iq4: return body(Quantized<Format::iq4>{});
+    default: return body(Quantized<Format::iq4k>{});
   }
 }
 
-size_t group_bytes(Format format) {
-  return with_format(format, [](auto weights) { return size_t(weights.kBytes); });
+size_t panel_bytes(Format format, int inputs) {
+  return with_format(format, [&](auto weights) {
+    size_t header = weights.block_bytes(nullptr, 0);
+    return parts(inputs, kBlock) * header + parts(inputs, kGroup) * size_t(weights.kBytes);
+  });
 }
 
 // Reads up to kLanes weights of a checkpoint, from index `start` of a row of `count`.
@@ -35,32 +46,44 @@ FORETELL_INLINE Floats read_weights(Format source, const uint8_t* row, int start
   return Floats(__builtin_convertvector(halves, Words) << 16);
 }
 
+template <class Weights>
+void pack_block(Weights, const Tile* tiles, int groups, int column, uint8_t* block) {
+  for (int g = 0; g < groups; ++g) Weights::pack(tiles[g], column, block + g * Weights::kBytes);
+}
+
+template <Format Kind>
+void pack_block(Quantized<Kind>, const Tile* tiles, int groups, int column, uint8_t* block) {
+  if constexpr (quantizes(Kind)) Rounding<Kind>::pack(tiles, groups, column, block);
+}
+
 void pack(Format source, const uint8_t* const* rows, int inputs, Format format, uint8_t* panel) {
-  with_format(format, [&](auto weights) {
-    for (int column = 0; column < kPanel; column += kLanes) {
-      for (int group = 0; group < parts(inputs, kGroup); ++group) {
-        float turned[kGroup][kLanes];
-        for (int lane = 0; lane < kLanes; ++lane) {
-          for (int k = 0; k < kGroup; k += kLanes) {
-            Floats run = read_weights(source, rows[column + lane], group * kGroup + k, inputs);
-            FORETELL_EACH(i, kLanes) turned[k + i][lane] = run[i];
-          }
+  for (int column = 0; column < kPanel; column += kLanes) {
+    for (int start = 0; start < inputs; start += kBlock) {
+      int groups = least(parts(inputs - start, kGroup), kBlockGroups);
+      float turned[kBlock][kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        for (int k = 0; k < groups * kGroup; k += kLanes) {
+          Floats run = read_weights(source, rows[column + lane], start + k, inputs);
+          FORETELL_EACH(i, kLanes) turned[k + i][lane] = run[i];
         }
-        Tile tile;
-        memcpy(tile, turned, sizeof tile);
-        weights.pack(tile, column, panel + size_t(group) * weights.kBytes);
       }
+      Tile tiles[kBlockGroups];
+      memcpy(tiles, turned, groups * sizeof(Tile));
+      uint8_t* block = panel + panel_bytes(format, start);
+      with_format(format, [&](auto weights) { pack_block(weights, tiles, groups, column, block); });
     }
-  });
+  }
 }
 
 void unpack(Format format, const uint8_t* panel, int inputs, int column, float* out) {
-  auto from = [&](auto weights) {
-    for (int k = 0; k < inputs; ++k) out[k] = weights.unpack(panel, k, column);
-  };
-  if (format == Format::f32) from(Plain<float>{});
-  else if (format == Format::f16) from(Plain<uint16_t>{});
-  else from(Bf16{});
+  for (int start = 0; start < inputs; start += kGroup) {
+    const uint8_t* block = panel + panel_bytes(format, start - start % kBlock);
+    float values[kGroup];
+    with_format(format, [&](auto weights) {
+      weights.unpack(block, start % kBlock / kGroup, column, values);
+    });
+    memcpy(out + start, values, sizeof(float) * least(kGroup, inputs - start));
+  }
 }
 
 // A value is finite unless every bit of its exponent is set.

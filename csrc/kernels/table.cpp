@@ -8,7 +8,7 @@
 namespace foretell {
 
 extern constexpr Kernels FORETELL_TABLE = {
-    FORETELL_NAME, group_bytes, pack,      unpack,   all_finite, compact,     encode,
+    FORETELL_NAME, panel_bytes, pack,      unpack,   all_finite, compact,     encode,
     tasks,         multiply,    normalize, activate, scale,      add,         rotate,
     write_kv,      attend,      maximum,   sum_exp,  find_above, bound_noisy, read,
 };

@@ -37,15 +37,28 @@ FORETELL_INLINE Ints settled(__m256i sums) {
   return Ints(sums);
 }
 
+// Adds the products of each word's two halves.
+FORETELL_INLINE __m256i multiply_shorts(Words first, Words second) {
+  return _mm256_madd_epi16(__m256i(first), __m256i(second));
+}
+
 FORETELL_INLINE Ints dot_shorts(Ints sums, Words weights, Words inputs) {
-  __m256i pairs = _mm256_madd_epi16(__m256i(weights), __m256i(inputs));
-  return settled(_mm256_add_epi32(__m256i(sums), pairs));
+  return settled(_mm256_add_epi32(__m256i(sums), multiply_shorts(weights, inputs)));
 }
 
 // Unsigned weights and signed inputs, into 16-bit sums.
 FORETELL_INLINE Ints dot_byte_pairs(Ints sums, Words weights, Words inputs) {
   __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
   return settled(_mm256_add_epi16(__m256i(sums), pairs));
+}
+
+FORETELL_INLINE Floats from_bytes(const void* from) {
+  return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)))));
+}
+
+FORETELL_INLINE Words look_up_nibbles(const int8_t* table, Words indices) {
+  __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Words(_mm256_shuffle_epi8(twice, __m256i(indices)));
 }
 
 }  // namespace

@@ -25,8 +25,17 @@ FORETELL_INLINE Ints dot_int8(Ints sums, Words weights, Words inputs) {
   return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(inputs)));
 }
 
-FORETELL_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
+FORETELL_INLINE Ints dot_unsigned(Ints sums, Words weights, Words inputs) {
   return dot_int8(sums, weights, inputs);
+}
+
+FORETELL_INLINE Floats from_bytes(const void* from) {
+  int16x8_t shorts = vmovl_s8(vcreate_s8(load<uint32_t>(from)));
+  return to_floats(Ints(vmovl_s16(vget_low_s16(shorts))));
+}
+
+FORETELL_INLINE Words look_up_nibbles(const int8_t* table, Words indices) {
+  return Words(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(indices)));
 }
 
 }  // namespace

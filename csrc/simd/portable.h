@@ -36,8 +36,19 @@ FORETELL_INLINE Ints dot_int8(Ints sums, Words weights, Words inputs) {
   return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
 }
 
-FORETELL_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
+FORETELL_INLINE Ints dot_unsigned(Ints sums, Words weights, Words inputs) {
   return dot_int8(sums, weights, inputs);
+}
+
+FORETELL_INLINE Floats from_bytes(const void* from) {
+  return to_floats(__builtin_convertvector(load<Chars>(from), Ints));
+}
+
+inline Words look_up_nibbles(const int8_t* table, Words indices) {
+  int8_t bytes[sizeof indices];
+  store(bytes, indices);
+  for (int8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
 }
 
 }  // namespace

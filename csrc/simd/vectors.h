@@ -16,6 +16,7 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Chars __attribute__((vector_size(kLanes)));
 
 template <class Vector>
 FORETELL_INLINE Vector load(const void* from) {

@@ -28,12 +28,21 @@ FORETELL_INLINE Shorts to_f16(Floats values) {
   return Shorts(_mm512_maskz_cvtps_ph(kEveryLane, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-FORETELL_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
+FORETELL_INLINE Ints dot_unsigned(Ints sums, Words weights, Words inputs) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
 }
 
 FORETELL_INLINE Ints dot_int8(Ints sums, Words weights, Words inputs) {
-  return dot_nibbles(sums, weights ^ 0x80808080u, inputs);
+  return dot_unsigned(sums, weights ^ 0x80808080u, inputs);
+}
+
+FORETELL_INLINE Floats from_bytes(const void* from) {
+  return to_floats(Ints(_mm512_maskz_cvtepi8_epi32(kEveryLane, load<__m128i>(from))));
+}
+
+FORETELL_INLINE Words look_up_nibbles(const int8_t* table, Words indices) {
+  __m512i repeated = _mm512_maskz_broadcast_i32x4(kEveryLane, load<__m128i>(table));
+  return Words(_mm512_shuffle_epi8(repeated, __m512i(indices)));
 }
 
 }  // namespace

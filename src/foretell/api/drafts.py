@@ -6,9 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.core import checks
 
-WEIGHTS = ("f32", "bf16", "f16", "int8", "int4")
+WEIGHTS = ("f32", "bf16", "f16", "int8", "int4", "q4")
+QUANTIZED = WEIGHTS[3:]  # only on the native back end
 BACKENDS = ("auto", "native", "torch")
 MOST_DRAFTED = 256
 
@@ -81,7 +83,7 @@ Draft = Single | Sequence[Single] | None
 
 
 def name_of(model: Any) -> str:
-    if isinstance(model, Folder):
+    if isinstance(model, Folder | GgufCheckpoint):
         return model.name
     if isinstance(model, str | os.PathLike):
         return str(os.fspath(model))

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foretell.api.defaults import Defaults
-from foretell.api.drafts import DraftModel, Location, name_of
+from foretell.api.drafts import QUANTIZED, DraftModel, Location, name_of
 from foretell.api.siblings import Candidate, candidates
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.native.model import NativeModel, Processor, new_processor
 from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint, find_model
 from foretell.checkpoints.recipe import Recipe
 from foretell.core import checks
 from foretell.core.errors import ForetellError, UnsupportedModelError
@@ -45,14 +46,14 @@ class Source:
         adapter: Location | Adapter | None = None,
     ) -> "Source":
         if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = Tokenizer.load(Folder.find(tokenizer))
+            tokenizer = Tokenizer.load(find_model(tokenizer))
         elif tokenizer is not None:
             tokenizer = Tokenizer(name_of(model), tokenizer)
         if isinstance(model, str | os.PathLike):
-            model = Folder.find(model, revision)
+            model = find_model(model, revision)
         name, found = name_of(model), find_adapter(adapter)
-        if isinstance(model, Folder):
-            checkpoint = Checkpoint(model)
+        if isinstance(model, Folder | GgufCheckpoint):
+            checkpoint = Checkpoint(model) if isinstance(model, Folder) else model
             tuned = found.folder if found else None
             tokenizer = tokenizer or Tokenizer.load(model, checkpoint.config, tuned)
             return Source(name, checkpoint, tokenizer, found)
@@ -70,7 +71,7 @@ class Source:
 
     def defaults(self) -> Defaults:
         """Only what the authors of the model and of its adapter set."""
-        if isinstance(self.origin, Checkpoint):
+        if isinstance(self.origin, Checkpoint | GgufCheckpoint):
             settings = self.origin.generation
         else:
             config = getattr(self.origin, "generation_config", None)
@@ -114,8 +115,8 @@ def locate(draft: DraftModel, target: str) -> DraftModel:
     """Find its folder. One that `foretell distill` wrote stands for its base with its adapter."""
     if draft.model == "self" or not isinstance(draft.model, str | os.PathLike):
         return draft
-    folder = Folder.find(draft.model)
-    recipe = Recipe.read(folder)
+    folder = find_model(draft.model)
+    recipe = Recipe.read(folder) if isinstance(folder, Folder) else None
     if recipe is None:
         return replace(draft, model=folder)
     if draft.adapter or draft.exit_layer or draft.skip_layers:
@@ -186,6 +187,11 @@ class Models:
             placement = replace(placement, device=self.target.device)
         return self._load(source, placement, layers, adapter, is_draft=True), source
 
+    def _draft_format(self, source: Source) -> str | None:
+        """A file that is quantized already stays as it is."""
+        origin = source.origin
+        return None if isinstance(origin, GgufCheckpoint) and origin.is_quantized else "int8"
+
     def _load(
         self,
         source: Source,
@@ -197,8 +203,8 @@ class Models:
     ) -> "NativeModel | TorchModel":
         try:
             check_native(source.origin, placement)
-            format = placement.weights or ("int8" if is_draft else None)
-            merge = is_draft and format in ("int8", "int4")
+            format = placement.weights or (self._draft_format(source) if is_draft else None)
+            merge = is_draft and format in QUANTIZED
             return NativeModel.load(
                 source.origin,
                 self.processor,
@@ -209,7 +215,7 @@ class Models:
                 wanted_context=placement.context,
             )
         except UnsupportedModelError as error:
-            if placement.backend == "native":
+            if placement.backend == "native" or isinstance(source.origin, GgufCheckpoint):
                 raise
             if not has_torch():
                 advice = 'the torch back end is missing: pip install "foretell[torch]"'
@@ -235,6 +241,10 @@ class Models:
 
 def check_native(origin: Any, placement: Placement) -> None:
     """Raises UnsupportedModelError if the model is for torch, whatever its family."""
+    if isinstance(origin, GgufCheckpoint):
+        if placement.backend == "torch" or placement.device not in ("auto", "cpu"):
+            raise UnsupportedModelError("a GGUF file runs only on the native back end, on the CPU")
+        return
     if placement.backend == "torch":
         raise UnsupportedModelError('backend="torch" was asked for')
     if not isinstance(origin, Checkpoint):
@@ -242,5 +252,5 @@ def check_native(origin: Any, placement: Placement) -> None:
     if placement.device not in ("auto", "cpu"):
         raise UnsupportedModelError(f"the native back end does not run on {placement.device}")
     undecided = placement.backend == placement.device == "auto"
-    if undecided and placement.weights not in ("int8", "int4") and _has_cuda():
+    if undecided and placement.weights not in QUANTIZED and _has_cuda():
         raise UnsupportedModelError("a CUDA device is faster")

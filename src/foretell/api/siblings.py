@@ -30,6 +30,7 @@ _SIBLINGS = (
     _Sibling(("gemma3_text",), 262_144, 268e6, "google/gemma-3-270m", "{}-it"),
     _Sibling(("gpt2",), 50_257, 82e6, "distilbert/distilgpt2", "{}"),
 )
+_MOST_ADDED = 256
 GENERAL = Candidate("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6)  # for any tokenizer
 
 # The largest share of the target's parameters at which a draft in int8 can still pay. The general
@@ -51,7 +52,8 @@ def candidates(name: str, config: Any, tokenizer: Tokenizer) -> list[Candidate]:
 def _sibling(name: str, config: Any, tokenizer: Tokenizer) -> Candidate | None:
     inner = tokenizer.inner
     for each in _SIBLINGS:
-        if config.model_type not in each.model_types or inner.vocab_size != each.vocabulary:
+        added = inner.vocab_size - each.vocabulary  # a GGUF file counts those among the others
+        if config.model_type not in each.model_types or not 0 <= added <= _MOST_ADDED:
             continue
         if each.marker and each.marker not in inner.get_added_vocab():
             continue

@@ -79,5 +79,5 @@ def check_memory(name: str, needed: int) -> None:
     if needed > (free := free_memory()):
         raise ForetellError(
             f"the weights of {name} need {needed / 1e9:.1f} GB of memory and "
-            f"{free / 1e9:.1f} GB is free; int8 or int4 weights need less"
+            f"{free / 1e9:.1f} GB is free; int8 or q4 weights need less"
         )

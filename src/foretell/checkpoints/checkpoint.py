@@ -1,5 +1,6 @@
 """A model's configs and tensors. No remote code and no pickle is ever loaded."""
 
+import copy
 import logging
 from functools import cached_property
 from typing import Any
@@ -22,7 +23,7 @@ class Checkpoint:
         if folder.holds("adapter_config.json") and not folder.holds("config.json"):
             raise ForetellError(f"{self.name} is an adapter: give it as `adapter`, with its model")
         self._stored = folder.read_json("config.json")
-        self.config = _read_config(self.name, folder.read_json("config.json"))
+        self.config = read_config(self.name, copy.deepcopy(self._stored), "config.json")
         # Older checkpoints have no file for these settings, and keep them in the config.
         has_generation = folder.holds("generation_config.json")
         self.generation = (
@@ -62,7 +63,7 @@ class Checkpoint:
             return sorted({str(file) for name, file in places if is_text(name) or not text_only})
 
 
-def _read_config(name: str, stored: dict[str, Any]) -> Any:
+def read_config(name: str, stored: dict[str, Any], origin: str) -> Any:
     """As AutoConfig does. The tokenizer's class can depend on the model's name."""
     from transformers import CONFIG_MAPPING
 
@@ -74,7 +75,7 @@ def _read_config(name: str, stored: dict[str, Any]) -> Any:
         )
     if kind == "mistral" and "layer_types" in stored:
         kind = stored["model_type"] = "ministral"
-    with explained(f"config.json of {name} is damaged"):
+    with explained(f"{origin} of {name} is damaged"):
         for each in (stored, stored.get("text_config") or {}):
             _merge_rope_settings(name, each)
         config = CONFIG_MAPPING[kind].from_dict(stored)

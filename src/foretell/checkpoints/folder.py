@@ -27,6 +27,16 @@ _CONTENT = (
 )
 
 
+def digest_of(paths: Iterable[Path], *, named: bool = True) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with explained(f"cannot read {path}"), path.open("rb") as file:
+            digest.update(
+                os.fsencode(path.name) * named + hashlib.file_digest(file, "sha256").digest()
+            )
+    return digest.hexdigest()
+
+
 @dataclass(frozen=True)
 class Folder:
     """Configs and tokenizers are at `path`. Weights are fetched only when asked for."""
@@ -66,18 +76,18 @@ class Folder:
 
     def digest(self) -> str:
         """It changes with any file that could change a model's text. A hub's is its commit."""
-        if self.commit:
-            return self.commit
-        digest = hashlib.sha256()
-        for path in sorted(path for pattern in _CONTENT for path in self.path.glob(pattern)):
-            with explained(f"cannot read {path}"), path.open("rb") as file:
-                digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        return self.commit or digest_of(
+            sorted(p for each in _CONTENT for p in self.path.glob(each))
+        )
 
     def _missing(self, file: str) -> ForetellError:
         suffixes = {Path(name).suffix for name in self._listing()}
         found = sorted({kind for suffix, kind in _OTHER_FORMATS.items() if suffix in suffixes})
         if found and ".safetensors" not in suffixes:
+            if "GGUF" in found and file != "adapter_config.json":
+                return ForetellError(
+                    f"{self.name} holds GGUF files; name one, as in {self.name}:Q4_K_M"
+                )
             kinds = " and ".join(found)
             return ForetellError(f"{self.name} holds {kinds} weights; only safetensors are loaded")
         return ForetellError(f"{self.name} has no {file}")

@@ -82,6 +82,28 @@ def download(name: str, file: str, commit: str) -> None:
         huggingface_hub.hf_hub_download(name, file, revision=commit)
 
 
+def list_files(name: str, revision: str | None) -> list[str]:
+    with _reported(name, name, revision):
+        info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def fetch(name: str, file: str, revision: str | None) -> Path:
+    with _reported(f"{file} of {name}", name, revision):
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+
+
+def cached_files(name: str, pattern: str, revision: str | None = None) -> dict[str, Path]:
+    """By their paths within the repository."""
+    folder = "--".join(["models", *name.split("/")])
+    snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, folder).glob("snapshots/*")
+    files = {
+        path.relative_to(root).as_posix() for root in snapshots for path in root.rglob(pattern)
+    }
+    paths = {f: huggingface_hub.try_to_load_from_cache(name, f, revision=revision) for f in files}
+    return {file: Path(path) for file, path in paths.items() if isinstance(path, str)}
+
+
 def _refresh(name: str, revision: str | None, cached: Path | None) -> tuple[str, list[str]]:
     """The latest commit and its small files. If that is the cached one, it gets those it lacks."""
     info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)

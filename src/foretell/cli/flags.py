@@ -18,6 +18,7 @@ from foretell.api.options import Options
 from foretell.api.runtime import Runtime, Sharing
 from foretell.backends.machine import default_threads
 from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.gguf.checkpoint import find_model
 from foretell.cli.terminal import note
 from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained
@@ -53,9 +54,11 @@ def expanded(command: Callable[..., None]) -> Callable[..., None]:
 
 @dataclass(frozen=True)
 class ModelFlags:
-    model: Annotated[str, Option("--model", "-m", help="A hub id or a folder.")] = DEFAULT_MODEL
+    model: Annotated[str, Option("--model", "-m", help="A hub id, a folder or a GGUF file.")] = (
+        DEFAULT_MODEL
+    )
     adapter: Annotated[str | None, Option(help="A PEFT LoRA for the target.")] = None
-    weights: Annotated[str | None, Option(help="f32, bf16, f16, int8 or int4.")] = None
+    weights: Annotated[str | None, Option(help="f32, bf16, f16, int8, int4 or q4.")] = None
     backend: Annotated[str, Option(help="auto, native or torch.")] = "auto"
     device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto"
     threads: Annotated[int | None, Option(help="One for each core by default.")] = None
@@ -72,7 +75,7 @@ class ModelFlags:
     def by_content(self) -> "ModelFlags":
         """For a fingerprint: with digests in place of the names."""
         adapter = self.adapter and Folder.find(self.adapter).digest()
-        model = Folder.find(self.model, self.revision).digest()
+        model = find_model(self.model, self.revision).digest()
         return replace(self, model=model, adapter=adapter, revision=None)
 
 

@@ -21,7 +21,7 @@ def models(as_json: JsonFlag = False) -> None:
         print("The Hugging Face cache holds no language model yet.")
         return
     print_table(
-        "In the Hugging Face cache",
+        "In the Hugging Face cache, LM Studio and Ollama",
         ["model", "family", "size", "back end", "draft"],
         (
             [each.name, each.family, f"{each.bytes / 1e9:.1f} GB", each.backend, each.draft]

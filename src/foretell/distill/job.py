@@ -14,7 +14,9 @@ from foretell.api.options import Options
 from foretell.api.runtime import Runtime
 from foretell.backends.layers import LayerChoice
 from foretell.bench.cases import check_cases
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.recipe import Recipe
+from foretell.core.errors import ForetellError
 from foretell.distill.as_text import as_text
 from foretell.distill.lessons import read_lessons, write_lessons
 from foretell.distill.training import split, train
@@ -55,6 +57,8 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> Recipe:
     is_self = draft.model == "self"
     target = Source.find(plan.target, revision=plan.revision)
     base = target if is_self else Source.find(draft.model)
+    if isinstance(base.origin, GgufCheckpoint):
+        raise ForetellError(f"{base.name} is a GGUF file, and a draft is trained from safetensors")
 
     with closing(Workspace(output, plan.fingerprint)) as workspace:
         if not workspace.progress.answered:

@@ -5,8 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.hub import VOCABULARIES
 from foretell.core.errors import ForetellError, explained
+from foretell.text import gguf
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -29,6 +31,22 @@ def _templates_in(folder: Folder) -> str | dict[str, str] | None:
     return named["default"] if named.keys() == {"default"} else named or None
 
 
+def _templates_of(model: Folder | GgufCheckpoint) -> str | dict[str, str] | None:
+    return _templates_in(model) if isinstance(model, Folder) else gguf.templates(model.metadata)
+
+
+def _read(model: Folder | GgufCheckpoint, config: Any) -> Any:
+    if isinstance(model, GgufCheckpoint):
+        return gguf.build(model.name, model.metadata)
+    from transformers import AutoTokenizer
+
+    # mistral-common's tokenizer, which transformers prefers if it is installed, has no chat
+    # template and does not read control tokens in text.
+    return AutoTokenizer.from_pretrained(
+        model.path, config=config, trust_remote_code=False, mistral_format=False
+    )
+
+
 class Tokenizer:
     def __init__(self, name: str, inner: Any) -> None:
         self.name = name
@@ -39,21 +57,17 @@ class Tokenizer:
                 raise ForetellError(f"{name} has no tokenizer files")
 
     @staticmethod
-    def load(folder: Folder, config: Any = None, adapter: Folder | None = None) -> "Tokenizer":
+    def load(
+        model: Folder | GgufCheckpoint, config: Any = None, adapter: Folder | None = None
+    ) -> "Tokenizer":
         """Trainers save beside an adapter the tokenizer and the template that it was trained with,
         so those come first."""
-        from transformers import AutoTokenizer
-
-        own = adapter if adapter and any(map(adapter.holds, VOCABULARIES)) else folder
+        own = adapter if adapter and any(map(adapter.holds, VOCABULARIES)) else model
         with explained(f"cannot load the tokenizer of {own.name}"):
-            # mistral-common's tokenizer, which transformers prefers if it is installed, has no
-            # chat template and does not read control tokens in text.
-            inner = AutoTokenizer.from_pretrained(
-                own.path, config=config, trust_remote_code=False, mistral_format=False
-            )
+            inner = _read(own, config)
             tuned = _templates_in(adapter) if adapter else None
-            inner.chat_template = tuned or _templates_in(folder) or inner.chat_template
-        return Tokenizer(folder.name, inner)
+            inner.chat_template = tuned or _templates_of(model) or inner.chat_template
+        return Tokenizer(model.name, inner)
 
     @property
     def has_chat_template(self) -> bool:

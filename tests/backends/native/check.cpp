@@ -19,7 +19,7 @@ namespace {
 constexpr int kHidden = 72, kInner = 300, kHeads = 4, kDim = 20, kVocabulary = 101;
 constexpr std::pair<Format, double> kTolerances[] = {
     {Format::f32, 1e-5},  {Format::f16, 1e-3},  {Format::bf16, 6e-3},
-    {Format::int8, 2e-2}, {Format::int4, 0.15}, {Format::compact, 6e-3},
+    {Format::int8, 2e-2}, {Format::int4, 0.15}, {Format::compact, 6e-3}, {Format::q4k, 0.07}, {Format::q5k, 0.04}, {Format::q6k, 0.02},
 };
 
 int failures = 0;
@@ -66,6 +66,24 @@ double product_error(Processor& processor, Format format, int rows) {
   for (int i = 0; i < rows * 2 * kHidden; ++i) {
     const float* row = &in[i / (2 * kHidden) * kInner];
     expected.push_back(std::inner_product(row, row + kInner, &weights[i % kHidden * kInner], 0.0));
+  }
+  return distance(out, expected);
+}
+
+// Of random blocks of a GGUF type, against the values that they unpack to.
+double block_error(Processor& processor, Ggml source, int rows) {
+  constexpr int kInputs = 2 * kBlock;
+  const GgmlType& type = ggml_type(source);
+  std::mt19937 random(rows);
+  std::vector<uint8_t> blocks(kHidden * kInputs / type.inputs * type.bytes);
+  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = random() & (i % 2 ? 0xbf : 0xff);  // finite
+  auto matrix = std::make_shared<Matrix>(processor, blocks.data(), kHidden, kInputs, source);
+  Floats in = random_floats(rows * kInputs, rows), out(rows * kHidden), weights(kInputs), expected;
+  Multiplier(processor).apply(Projection({{matrix, {}, {}}}), rows, {in.data(), kInputs},
+                              {out.data(), kHidden}, false, [](int) {});
+  for (int i = 0; i < rows * kHidden; ++i) {
+    matrix->unpack(processor.kernels, i % kHidden, weights.data());
+    expected.push_back(std::inner_product(weights.begin(), weights.end(), &in[i / kHidden * kInputs], 0.0));
   }
   return distance(out, expected);
 }
@@ -157,6 +175,11 @@ int main() {
         expect(product_error(processor, format, rows) < tolerance, set, format, "the product");
       }
       check_trees(set, format, tolerance);
+    }
+    for (int type = 0; type <= int(Ggml::IQ4_XS); ++type) {
+      for (int rows : {1, 5, 13}) {
+        expect(block_error(processor, Ggml(type), rows) < 1e-2, set, ggml_type(Ggml(type)).format, "a file's blocks");
+      }
     }
     expect(samples_like_portable(processor), set, Format::f32, "sampling");
     std::printf("checked %s\n", set.c_str());

@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kTokens = 7;
 constexpr Format kFormats[] = {Format::f32,  Format::f16,  Format::bf16,
-                               Format::int8, Format::int4, Format::compact};
+                               Format::int8, Format::int4, Format::compact, Format::q4k, Format::q5k, Format::q6k};
 
 std::atomic<int> failures{0};
 
@@ -72,7 +72,7 @@ class Trial {
       Floats weights = floats(rows * inputs, 0.2f);
       auto matrix =
           std::make_shared<Matrix>(*processor_, reinterpret_cast<uint8_t*>(weights.data()), rows,
-                                   inputs, Format::f32, kFormats[pick(0, 5)]);
+                                   inputs, Format::f32, kFormats[pick(0, 8)]);
       parts.push_back({matrix, floats(rows * pick(0, 1), 0.1f), {}});
     }
     return Projection(parts);

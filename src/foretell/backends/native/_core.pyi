@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Sequence
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,24 @@ class Format(enum.Enum):
     f32 = 0
     f16 = 1
     bf16 = 2
-    int8 = 3
-    int4 = 4
-    compact = 5
+    compact = 3
+    int8 = 4
+    int4 = 5
+    q4k = 8
+    q5k = 9
+    q6k = 10
+
+class Ggml(enum.Enum):
+    Q4_0 = 0
+    Q4_1 = 1
+    Q5_0 = 2
+    Q5_1 = 3
+    Q8_0 = 4
+    Q4_K = 5
+    Q5_K = 6
+    Q6_K = 7
+    IQ4_NL = 8
+    IQ4_XS = 9
 
 class Activation(enum.Enum):
     silu = 0
@@ -40,6 +56,9 @@ class Processor:
     ) -> tuple[list[int], list[float]]: ...
 
 class Matrix:
+    @overload
+    def __init__(self, processor: Processor, blocks: NDArray[np.uint8], source: Ggml) -> None: ...
+    @overload
     def __init__(
         self, processor: Processor, weights: NDArray[np.uint8], source: Format, format: Format
     ) -> None: ...

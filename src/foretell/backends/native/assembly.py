@@ -69,7 +69,7 @@ class Assembly:
             growth=mixer.growth,
             growth_period=mixer.growth_period,
             shared_layer=None if shared is None else self._layers.index(shared),
-            wide_cache=self._weights.format == "f32",
+            wide_cache=self._weights.is_f32,
         )
 
     def _feed_forward(self, block: FeedForward) -> _core.FeedForward:

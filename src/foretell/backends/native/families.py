@@ -17,6 +17,7 @@ from foretell.backends.native.description import (
 )
 from foretell.backends.native.parts import FULL, Parts, UnimplementedError
 from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.core.errors import UnsupportedModelError, explained
 
 
@@ -270,9 +271,12 @@ MULTIMODAL = ("gemma3", "gemma4", "mistral3")  # their text models are run
 HEADS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
-def describe(checkpoint: Checkpoint, wanted_context: int | None = None) -> Description:
+def describe(
+    checkpoint: Checkpoint | GgufCheckpoint, wanted_context: int | None = None
+) -> Description:
     """Raises UnsupportedModelError unless the engine implements all that the config asks for."""
-    with explained(f"config.json of {checkpoint.name} is damaged"):
+    origin = "config.json" if isinstance(checkpoint, Checkpoint) else "the metadata"
+    with explained(f"{origin} of {checkpoint.name} is damaged"):
         try:
             return _describe(checkpoint, wanted_context)
         except UnimplementedError as missing:
@@ -281,7 +285,7 @@ def describe(checkpoint: Checkpoint, wanted_context: int | None = None) -> Descr
             ) from None
 
 
-def _describe(checkpoint: Checkpoint, wanted_context: int | None) -> Description:
+def _describe(checkpoint: Checkpoint | GgufCheckpoint, wanted_context: int | None) -> Description:
     whole = checkpoint.config
     config = whole.text_config if whole.model_type in MULTIMODAL else whole
     if config.model_type not in FAMILIES:

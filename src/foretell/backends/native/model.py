@@ -10,11 +10,19 @@ from foretell.backends.native import _core
 from foretell.backends.native.assembly import Assembly
 from foretell.backends.native.description import Description
 from foretell.backends.native.families import describe
+from foretell.backends.native.formats import (
+    formats_for,
+    memory_needed,
+    report_widened,
+    stored_format,
+)
+from foretell.backends.native.gguf_source import GgufSource
 from foretell.backends.native.logits import NativeLogits
-from foretell.backends.native.source import SafetensorsSource
-from foretell.backends.native.weights import Weights, memory_needed, stored_format
+from foretell.backends.native.source import SafetensorsSource, WeightSource
+from foretell.backends.native.weights import Weights, shared_table
 from foretell.checkpoints.adapter import NO_CHANGES, Adapter, Changes, LowRank
 from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Step
@@ -48,7 +56,7 @@ class NativeModel:
 
     @staticmethod
     def load(
-        checkpoint: Checkpoint,
+        checkpoint: Checkpoint | GgufCheckpoint,
         processor: Processor,
         format: str | None = None,
         layers: LayerChoice = ALL_LAYERS,
@@ -62,17 +70,26 @@ class NativeModel:
         name, description = checkpoint.name, describe(checkpoint, wanted_context)
         kept = _kept(name, description, layers)
         parts, changes = description.parts(kept), _changes(name, description, adapter)
-        if not checkpoint.is_downloaded:
+        if isinstance(checkpoint, Checkpoint) and not checkpoint.is_downloaded:
             stored = checkpoint.declared_format
-            check_memory(name, memory_needed(parts, format or stored, stored))
-        with explained(f"cannot load {name}"):
-            source = SafetensorsSource(checkpoint, description, parts)
-            format = format or stored_format(source, parts)
             check_memory(
-                name, memory_needed(parts, format, source.format_of(description.embeddings))
+                name,
+                memory_needed(formats_for(description, parts, format or stored, lambda _: stored)),
             )
+        with explained(f"cannot load {name}"):
+            source: WeightSource = (
+                SafetensorsSource(checkpoint, description, parts)
+                if isinstance(checkpoint, Checkpoint)
+                else GgufSource(checkpoint, description, parts)
+            )
+            formats = formats_for(
+                description, parts, format or stored_format(source, parts), source.format_of
+            )
+            check_memory(name, memory_needed(formats, shared_table(description, source, formats)))
+            if not format:
+                report_widened(name, source, formats)
             packed = changes if merge else changes._replace(terms={})
-            weights = Weights(name, description, source, parts, processor, format, packed)
+            weights = Weights(name, description, source, parts, processor, formats, packed)
             return NativeModel(weights, kept, {} if merge else changes.terms)
 
     def sharing_weights(self, layers: LayerChoice, adapter: Adapter | None) -> "NativeModel":

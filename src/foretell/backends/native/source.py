@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from foretell.backends.native.description import Description, Linear, Norm, Part, Scalar, Table
 from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.names import bare, report_unused
 from foretell.core.errors import UnsupportedModelError
 from foretell.core.sampling import Floats
@@ -20,9 +21,9 @@ class WeightSource(Protocol):
         """Whether the head and the embeddings are stored as one matrix."""
 
     def format_of(self, part: Linear | Table) -> str:
-        """The format in which it is stored, such as "bf16"."""
+        """The format in which it is stored, such as "bf16" or "Q4_K"."""
 
-    def matrix(self, part: Linear | Table) -> NDArray[Any]:
+    def matrix(self, part: Linear | Table) -> NDArray[Any] | Blocks:
         """[outputs, inputs], or [rows, width]. It may be a view of a file."""
 
     def weights(self, part: Norm | Scalar) -> Floats:

@@ -10,17 +10,22 @@ from numpy.typing import NDArray
 
 from foretell.backends.native import _core
 from foretell.backends.native.description import Description, Linear, Norm, Part, Scalar, Table
+from foretell.backends.native.formats import FLOATS, Formats
 from foretell.backends.native.source import WeightSource
 from foretell.checkpoints.adapter import NO_CHANGES, Changes
+from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.tensors import check_finite
 from foretell.core.errors import explained
 from foretell.core.sampling import Floats
 
-_BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
 _FORMATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
-def pack(processor: _core.Processor, weights: NDArray[Any], format: str) -> _core.Matrix:
+def pack(processor: _core.Processor, weights: NDArray[Any] | Blocks, format: str) -> _core.Matrix:
+    if isinstance(weights, Blocks):
+        if weights.type == format:
+            return _core.Matrix(processor, np.ascontiguousarray(weights.data), _core.Ggml[format])
+        weights = weights.floats()
     if format == "bf16" and os.environ.get("FORETELL_COMPACT") != "0":
         format = "compact"  # the same bits in less memory, where the instruction set has it
     source = _core.Format[_FORMATS[weights.dtype.name]]
@@ -28,17 +33,11 @@ def pack(processor: _core.Processor, weights: NDArray[Any], format: str) -> _cor
     return _core.Matrix(processor, raw, source, _core.Format[format])
 
 
-def memory_needed(parts: Sequence[Part], format: str, stored: str) -> int:
-    """Bytes, at most. Embeddings stay in the format in which they are stored."""
-    packed = sum(part.outputs * part.inputs for part in parts if isinstance(part, Linear))
-    tables = sum(part.rows * part.width for part in parts if isinstance(part, Table))
-    return int(packed * _BITS[format] + tables * _BITS[stored]) // 8
-
-
-def stored_format(source: WeightSource, parts: Sequence[Part]) -> str:
-    """A format that holds every matrix exactly."""
-    formats = {source.format_of(part) for part in parts if isinstance(part, Linear)}
-    return formats.pop() if len(formats) == 1 else "f32"
+def shared_table(description: Description, source: WeightSource, formats: Formats) -> Table | None:
+    """Tied embeddings need no copy if the packed head holds the values that they are to have."""
+    own, head = formats[description.embeddings], formats[description.head]
+    is_same = head in (own, "q6k") or (head == "f32" and own in FLOATS)
+    return description.embeddings if source.tied and is_same else None
 
 
 class Weights:
@@ -55,28 +54,32 @@ class Weights:
         source: WeightSource,
         parts: Sequence[Part],
         processor: _core.Processor,
-        format: str,
+        formats: Formats,
         changes: Changes = NO_CHANGES,
     ) -> None:
         self.name = name
         self.description = description
         self.processor = processor
-        self.format = format
+        self.is_f32 = all(
+            each == "f32" for part, each in formats.items() if isinstance(part, Linear)
+        )
+        self._formats = formats
         self.matrices: dict[Linear, _core.Matrix] = {}
         self.vectors: dict[Norm | Scalar, Floats] = {}
         self.biases: dict[Linear | Norm, Floats] = {}
-        self._tables: dict[Table, NDArray[Any]] = {}
+        self._tables: dict[Table, NDArray[Any] | _core.Matrix] = {}
         for part in tqdm(parts, f"Loading {name}", leave=False, disable=None):
             with explained(f"cannot load {part.name} of {name}"):
                 self._load(part, source, changes)
 
     def look_up(self, table: Table, rows: Sequence[int]) -> Floats:
         """[row, width], scaled."""
-        values: Floats
-        if table in self._tables:
-            values = self._tables[table][rows].astype(np.float32)
-        else:
-            values = self.matrices[self.description.head].unpack(self.processor, rows)
+        held = self._tables[table]
+        values: Floats = (
+            held.unpack(self.processor, rows)
+            if isinstance(held, _core.Matrix)
+            else held[rows].astype(np.float32)
+        )
         return values if table.scale == 1 else values * np.float32(table.scale)
 
     def _load(self, part: Part, source: WeightSource, changes: Changes) -> None:
@@ -85,8 +88,9 @@ class Weights:
         elif isinstance(part, Linear):
             weights = self._matrix(part, source, changes)
             if term := changes.terms.get(part.name):
-                weights = weights.astype(np.float32) + term.up @ term.down
-            self.matrices[part] = pack(self.processor, weights, self.format)
+                floats = weights.floats() if isinstance(weights, Blocks) else weights
+                weights = floats.astype(np.float32) + term.up @ term.down
+            self.matrices[part] = pack(self.processor, weights, self._format(part, changes))
             if part.bias:
                 self.biases[part] = source.bias(part)
         else:
@@ -95,17 +99,27 @@ class Weights:
                 self.biases[part] = source.bias(part)
 
     def _load_table(self, table: Table, source: WeightSource, changes: Changes) -> None:
-        """Tied embeddings need no copy if the packed head still holds their exact values."""
         head = self.description.head
-        tied = source.tied and table == self.description.embeddings
-        weights = self._matrix(head if tied else table, source, changes)
-        exact = self.format in ("f32", _FORMATS[weights.dtype.name])
-        if tied and exact and self.matrices[head].unpacks and head.name not in changes.terms:
+        shared = shared_table(self.description, source, self._formats) == table
+        changed = head.name in changes.terms or head.name in changes.weights
+        if shared and self.matrices[head].unpacks and not changed:
+            self._tables[table] = self.matrices[head]
             return
-        if not tied:  # or the head has been checked
+        weights, format = self._matrix(table, source, changes), self._format(table, changes)
+        if isinstance(weights, Blocks) or format not in FLOATS:
+            self._tables[table] = pack(self.processor, weights, format)
+            return
+        if not source.tied or table != self.description.embeddings:  # or the head has been checked
             check_finite(weights, f"{table.name} of {self.name}")
         self._tables[table] = weights.copy()
 
-    def _matrix(self, part: Linear | Table, source: WeightSource, changes: Changes) -> NDArray[Any]:
+    def _matrix(
+        self, part: Linear | Table, source: WeightSource, changes: Changes
+    ) -> NDArray[Any] | Blocks:
         replaced = changes.weights.get(part.name)
         return source.matrix(part) if replaced is None else replaced
+
+    def _format(self, part: Linear | Table, changes: Changes) -> str:
+        """Floats that an adapter brings cannot be put in a file's own type."""
+        format = self._formats[part]
+        return "bf16" if part.name in changes.weights and format.isupper() else format

@@ -1,0 +1,99 @@
+"""The format in which each matrix is held."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+
+from foretell.backends.native.description import Description, Linear, Part, Table
+from foretell.backends.native.source import WeightSource
+
+log = logging.getLogger("foretell")
+
+STORED = "stored"  # each matrix as its file has it
+FLOATS = ("f32", "f16", "bf16")
+_WIDER = "int8"  # for a type of GGUF that has no kernel
+_BITS = {
+    "f32": 32,
+    "f16": 16,
+    "bf16": 16,
+    "int8": 8.5,
+    "int4": 4.5,
+    "q4k": 4.625,
+    "q5k": 5.625,
+    "q6k": 6.5625,
+    "Q4_0": 4.5,
+    "Q4_1": 6,
+    "Q5_0": 5.5,
+    "Q5_1": 6,
+    "Q8_0": 8.5,
+    "IQ4_NL": 4.5,
+    "Q4_K": 4.625,
+    "Q5_K": 5.625,
+    "Q6_K": 6.5625,
+    "IQ4_XS": 4.3125,
+}
+
+Formats = Mapping[Linear | Table, str]
+
+
+def stored_format(source: WeightSource, parts: Sequence[Part]) -> str:
+    """A format that holds every matrix exactly."""
+    formats = {source.format_of(part) for part in parts if isinstance(part, Linear)}
+    if not formats.issubset(FLOATS):
+        return STORED
+    return formats.pop() if len(formats) == 1 else "f32"
+
+
+def formats_for(
+    description: Description,
+    parts: Sequence[Part],
+    format: str,
+    stored: Callable[[Linear | Table], str],
+) -> Formats:
+    """Embeddings stay as they are stored, except in q4."""
+    mix, formats = _q4_mix(description) if format == "q4" else {}, {}
+    for part in parts:
+        if isinstance(part, Linear | Table):
+            if format == "q4" and part != description.positions:
+                formats[part] = mix.get(part, "q4k")
+            elif format == STORED or isinstance(part, Table):
+                formats[part] = stored(part) if stored(part) in _BITS else _WIDER
+            else:
+                formats[part] = format
+    return formats
+
+
+def _q4_mix(description: Description) -> Formats:
+    """The matrices that get more than four bits: those whose errors reach the output most directly.
+
+    Keys and values that several heads share are small, so their extra bits cost little.
+    """
+    mix: dict[Linear | Table, str] = {description.head: "q6k"}
+    for layer in description.layers:
+        mix[layer.feed_forward.output] = "q5k"
+        match layer.mixer.inputs:
+            case (queries, keys, values) if 2 * values.outputs <= queries.outputs:
+                mix |= {keys: "q5k", values: "q6k"}
+            case (_, _, values):
+                mix[values] = "q5k"
+    return mix
+
+
+def memory_needed(formats: Formats, shared: Table | None = None) -> int:
+    """Bytes, at most. A `shared` table is read from the output layer."""
+    return (
+        int(sum(_size(part) * _BITS[each] for part, each in formats.items() if part != shared)) // 8
+    )
+
+
+def report_widened(name: str, source: WeightSource, formats: Formats) -> None:
+    stored = {part: source.format_of(part) for part in formats}
+    if widened := {part: each for part, each in formats.items() if stored[part] not in _BITS}:
+        types = " and ".join(sorted({stored[part] for part in widened}))
+        log.warning(
+            "%s has %s tensors, which run as %s: they take %.2f GB, and are no faster than Q8_0",
+            *(name, types, _WIDER, memory_needed(widened) / 1e9),
+        )
+
+
+def _size(part: Linear | Table) -> int:
+    return part.outputs * part.inputs if isinstance(part, Linear) else part.rows * part.width

@@ -1,0 +1,96 @@
+"""A model in one GGUF file or several."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from foretell.checkpoints.checkpoint import read_config
+from foretell.checkpoints.folder import Folder, digest_of
+from foretell.checkpoints.gguf import file, places
+from foretell.checkpoints.gguf.configs import ARCHITECTURES, Fields, config_of
+from foretell.core.errors import ForetellError, explained
+
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_NO_MODELS = {
+    "adapter": "an adapter",
+    "mmproj": "a vision projector",
+    "imatrix": "an importance matrix",
+}
+
+
+class GgufCheckpoint:
+    """It has the `name`, `config` and `generation` of a Checkpoint."""
+
+    quantization = None  # of the kinds that only torch reads
+
+    def __init__(self, name: str, paths: Sequence[Path]) -> None:
+        self.name = name
+        self.paths = paths
+        self.metadata, self.tensors = file.read(paths[0])
+        for path in paths[1:]:
+            self.tensors |= file.read(path)[1]
+        fields = Fields(self.metadata, self.tensors)
+        self.architecture = fields.architecture
+        with explained(f"{name} is damaged"):
+            self._refuse_others(fields)
+            stored = config_of(fields)
+        self.config = read_config(name, stored, "the metadata")
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        stored = {
+            own: self.metadata.get(f"general.sampling.{key}") for key, own in _SAMPLING.items()
+        }
+        ends = (
+            self.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")
+        )
+        return {
+            # They are stored in 32 bits, and were written in a few digits.
+            **{key: round(v, 6) for key, v in stored.items() if isinstance(v, int | float)},
+            "do_sample": isinstance(stored["temperature"], float),
+            "eos_token_id": [end for end in ends if isinstance(end, int)],
+        }
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(tensor.type not in file.FLOATS for tensor in self.tensors.values())
+
+    def digest(self) -> str:
+        return digest_of(self.paths, named=False)
+
+    def _refuse_others(self, fields: Fields) -> None:
+        kind = "mmproj" if self.architecture == "clip" else str(self.metadata.get("general.type"))
+        if kind in _NO_MODELS:
+            raise ForetellError(f"{self.name} is {_NO_MODELS[kind]}, not a language model")
+        if (count := self.metadata.get("split.count") or 1) != len(self.paths):
+            raise ForetellError(
+                f"{self.name} is one of {count} parts; their names must end as in "
+                f"-00001-of-{count:05}.gguf"
+            )
+        if self.architecture not in ARCHITECTURES or fields.get("expert_count"):
+            experts = " with experts" * (self.architecture in ARCHITECTURES)
+            raise ForetellError(
+                f"{self.name} has the architecture {self.architecture!r}{experts}, which is not "
+                f"implemented for GGUF; these are: {', '.join(ARCHITECTURES)}"
+            )
+        if fields.get("rope.local.freq_base") or any(
+            name.startswith("v.") for name in self.tensors
+        ):
+            raise ForetellError(
+                f"{self.name} is in Ollama's own layout of {self.architecture}, which differs from "
+                "llama.cpp's; use a GGUF file from the hub"
+            )
+
+
+def find_model(
+    name: str | os.PathLike[str], revision: str | None = None
+) -> Folder | GgufCheckpoint:
+    paths = places.locate(os.fspath(name), revision)
+    return GgufCheckpoint(os.fspath(name), paths) if paths else Folder.find(name, revision)

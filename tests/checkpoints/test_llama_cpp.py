@@ -1,0 +1,112 @@
+"""Against llama.cpp's own converter and vocabularies. Set LLAMA_CPP to the folder of its source."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from foretell.api.llm import load_models
+from foretell.checkpoints.gguf import file
+from foretell.text import gguf
+
+import families
+import tiny
+
+SOURCE = Path(os.environ.get("LLAMA_CPP", ""))
+pytestmark = pytest.mark.skipif(not SOURCE.name, reason="LLAMA_CPP is not set")
+
+# GGUF has no key for some fields, so those have the values of the published models.
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8, "num_hidden_layers": 6}
+CONFIGS = {
+    **{name: (name, families.FAMILIES[name]) for name in ("granite", "llama", "olmo3", "qwen3")},
+    **{name: families.VARIANTS[name] for name in ("tied", "llama3", "yarn", "phi-4")},
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"rope_parameters": families.FAMILIES["gemma3_text"]["rope_parameters"]},
+    ),
+    "gemma4": ("gemma4_text", families.FAMILIES["gemma4_text"]),
+    "gemma4 with keys as values": families.VARIANTS["keys as values"],
+    "gpt2": ("gpt2", {"n_ctx": 512}),
+    "ministral3": (
+        "ministral3",
+        {
+            "head_dim": 16,
+            "rope_parameters": families.GROWING
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0},
+        },
+    ),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "olmo2": ("olmo2", {}),
+    "phi3": ("phi3", families.FAMILIES["phi3"]),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5}),
+}
+# It does not know the tiny tokenizer, so each class is told to write it as GPT-2's.
+CONVERT = """
+import sys
+sys.path[:0] = [{source!r}, {source!r} + "/gguf-py"]
+import conversion, convert_hf_to_gguf
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+prepare = TextModel.prepare_metadata
+def with_plain_vocabulary(self, *arguments, **options):
+    self.set_vocab = self._set_vocab_gpt2
+    prepare(self, *arguments, **options)
+TextModel.prepare_metadata = with_plain_vocabulary
+for folder in sys.argv[1:]:
+    sys.argv[1:] = [folder, "--outfile", folder + ".gguf", "--outtype", "f32"]
+    try:
+        convert_hf_to_gguf.main()
+    except Exception as error:
+        print(folder, repr(error))
+"""
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    root = tmp_path_factory.mktemp("converted")
+    models = {name: tiny.model(family, **settings) for name, (family, settings) in CONFIGS.items()}
+    folders = [tiny.save(built, root / name) for name, built in models.items()]
+    subprocess.run(
+        [sys.executable, "-c", CONVERT.format(source=str(SOURCE)), *folders],
+        stderr=subprocess.DEVNULL,
+        check=True,
+    )
+    return root, models
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_converted_model_gives_its_checkpoints_logits(converted, name, caplog):
+    (root, models), tokens = converted, tiny.random_tokens(200)
+    logits = tiny.chain_logits(load_models(root / f"{name}.gguf").target, tokens)
+    expected = tiny.reference_logits(models[name], tokens)[:, : logits.shape[1]]
+    np.testing.assert_allclose(logits, expected, atol=1e-3)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-spm",
+        "llama-bpe",
+        "qwen2",
+        "qwen35",
+        "gemma-4",
+        "phi-3",
+        "gpt-2",
+        "starcoder",
+        "refact",
+        "mpt",
+        "command-r",
+    ],
+)
+def test_a_vocabulary_gives_the_expected_ids(name):
+    path = SOURCE / f"models/ggml-vocab-{name}.gguf"
+    tokenizer = gguf.build(name, file.read(path)[0])
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    expected = [[*map(int, line.split())] for line in Path(f"{path}.out").read_text().splitlines()]
+    assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
