@@ -9,6 +9,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import files
 import unpaired
 from engines import TARGET
 from heats import HEATS, Track
@@ -22,7 +23,7 @@ TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
 
 
 def main() -> None:
-    heats = {heat.__name__: heat for heat in (*HEATS, *unpaired.HEATS)}
+    heats = {heat.__name__: heat for heat in (*HEATS, *unpaired.HEATS, *files.HEATS)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder given to setup_peers.sh")
     parser.add_argument("prompts", type=Path, help="Spec-Bench's question.jsonl")

@@ -59,14 +59,16 @@ class Track:
         best = max(choices, key=lambda options: self.trial(name, engine, options))
         return Contender(f"{name} {best}", engine, best, plain=f"{name} plain")
 
-    def best_llama(self, kind: str, *choices: str) -> Contender:
+    def best_llama(self, kind: str, *choices: str, model: str = "target") -> Contender:
         def trial(flags: str) -> float:
-            with LlamaServer(self.peers, kind, flags) as server:
+            with LlamaServer(self.peers, kind, flags, model=model) as server:
                 return self.trial(f"llama.cpp {kind} {flags}", server, {})
 
-        flags = max(choices, key=trial)
-        server = self.start(LlamaServer(self.peers, kind, flags))
-        return Contender(f"llama.cpp {kind} {flags}", server, plain=f"llama.cpp {kind} plain")
+        flags = max(choices, key=trial) if choices[1:] else choices[0]
+        server = self.start(LlamaServer(self.peers, kind, flags, model=model))
+        return Contender(
+            f"llama.cpp {model} {kind} {flags}", server, plain=f"llama.cpp {kind} plain"
+        )
 
 
 def llama_drafts(most: int, least_chance: float) -> str:

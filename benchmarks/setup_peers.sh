@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the peers, and converts the benchmark's models for them, in the folder given.
-# Needs cmake, a C++ compiler and about 28 GB. Run it in Foretell's dev environment.
+# Needs cmake, a C++ compiler and about 35 GB. Run it in Foretell's dev environment.
 set -euo pipefail
 mkdir -p "$1" && cd "$1"
 export OPENVINO_TELEMETRY_OPTOUT=1
@@ -22,7 +22,7 @@ fi
 if [[ ! -x llama.cpp/build/bin/llama-server ]]; then
   cmake -S llama.cpp -B llama.cpp/build -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF \
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_UI=OFF
-  cmake --build llama.cpp/build --parallel "$(nproc)" --target llama-server llama-quantize
+  cmake --build llama.cpp/build --parallel "$(nproc)" --target llama-server llama-quantize llama-perplexity
 fi
 
 # OpenVINO pins an older transformers, so it gets an environment of its own.
@@ -37,8 +37,9 @@ convert() { [[ -e $2 ]] || ov/bin/python llama.cpp/convert_hf_to_gguf.py "$1" --
 convert "$target" target-bf16.gguf bf16
 convert "$unpaired" unpaired-bf16.gguf bf16
 convert "$draft" draft-Q8_0.gguf q8_0
-for kind in Q8_0 Q4_0; do
-  [[ -e target-$kind.gguf ]] || llama.cpp/build/bin/llama-quantize target-bf16.gguf "target-$kind.gguf" "$kind"
+for file in target-{Q8_0,Q4_0,Q4_K_M}.gguf unpaired-{Q8_0,Q4_K_M}.gguf; do
+  kind=${file#*-}
+  [[ -e $file ]] || llama.cpp/build/bin/llama-quantize "${file%-*}-bf16.gguf" "$file" "${kind%.gguf}"
 done
 
 export_ov() {

@@ -13,6 +13,7 @@ from foretell.api.defaults import Defaults
 from foretell.api.drafts import QUANTIZED, DraftModel, Location, name_of
 from foretell.api.siblings import Candidate, candidates
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
+from foretell.backends.machine import return_freed_memory
 from foretell.backends.native.model import NativeModel, Processor, new_processor
 from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
@@ -188,9 +189,12 @@ class Models:
         return self._load(source, placement, layers, adapter, is_draft=True), source
 
     def _draft_format(self, source: Source) -> str | None:
-        """A file that is quantized already stays as it is."""
-        origin = source.origin
-        return None if isinstance(origin, GgufCheckpoint) and origin.is_quantized else "int8"
+        """A file that is quantized already stays as it is. Beside a target of few bits, whose pass
+        is short, a draft's own bytes weigh more."""
+        if isinstance(source.origin, GgufCheckpoint) and source.origin.is_quantized:
+            return None
+        is_narrow = isinstance(self.target, NativeModel) and self.target.weights.bits < 7
+        return "q4" if is_narrow else "int8"
 
     def _load(
         self,
@@ -201,6 +205,7 @@ class Models:
         *,
         is_draft: bool,
     ) -> "NativeModel | TorchModel":
+        return_freed_memory()
         try:
             check_native(source.origin, placement)
             format = placement.weights or (self._draft_format(source) if is_draft else None)

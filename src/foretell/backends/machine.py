@@ -1,5 +1,6 @@
 """The cores and memory that this process may use."""
 
+import ctypes
 import math
 import os
 import resource
@@ -73,6 +74,12 @@ def free_memory(root: Path = ROOT) -> int:
                     files = sum(int(statistics.get(name, 0)) for name in reclaimable)
                     rooms.append(limit - used + files)
     return max(0, int(min(rooms)))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a tokenizer took while it was being built, which can be 100 MB."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def check_memory(name: str, needed: int) -> None:

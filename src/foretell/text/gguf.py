@@ -91,9 +91,11 @@ def build(name: str, metadata: Mapping[str, Any]) -> Any:
             if role in named
         ],
     )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=inner, **{f"{role}_token": text for role, text in named.items()}
-    )
+    inner.__deepcopy__ = lambda memo: inner  # or transformers would spend a second on a copy
+    tokens_by_role = {f"{role}_token": text for role, text in named.items()}
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=inner, **tokens_by_role)
+    del inner.__deepcopy__
+    return wrapped
 
 
 def templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:

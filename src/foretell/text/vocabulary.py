@@ -33,7 +33,16 @@ def _components(node: Any) -> Iterator[dict[str, Any]]:
                 yield from _components(each)
 
 
-def _for_fragments(settings: dict[str, Any]) -> tokenizers.Tokenizer:
+def _settings(whole: tokenizers.Tokenizer) -> dict[str, Any]:
+    """As in tokenizer.json, but with an empty model: a large one would take a second to copy."""
+    shell = tokenizers.Tokenizer(tokenizers.models.BPE())
+    for name in ("normalizer", "pre_tokenizer", "decoder"):
+        if (part := getattr(whole, name)) is not None:
+            setattr(shell, name, part)
+    return dict(json.loads(shell.to_str()))
+
+
+def _for_fragments(whole: tokenizers.Tokenizer, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     """A tokenizer that adds no leading space and reads no control token."""
     for part in (*_components(settings["normalizer"]), *_components(settings["pre_tokenizer"])):
         match part.get("type"):
@@ -45,8 +54,9 @@ def _for_fragments(settings: dict[str, Any]) -> tokenizers.Tokenizer:
                 part["prepend_scheme"] = "never"
             case "ByteLevel":
                 part["add_prefix_space"] = False
-    bare = {"post_processor": None, "truncation": None, "padding": None}
-    inner = tokenizers.Tokenizer.from_str(json.dumps(settings | bare))
+    inner = tokenizers.Tokenizer.from_str(json.dumps(settings))
+    inner.model = whole.model
+    inner.add_tokens(list(whole.get_added_tokens_decoder().values()))
     inner.encode_special_tokens = True
     return inner
 
@@ -55,15 +65,17 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         with explained(f"cannot read the bytes of {tokenizer.name}'s tokens"):
-            settings = json.loads(tokenizer.inner.backend_tokenizer.to_str())
-            self._inner = _for_fragments(settings)
+            whole = tokenizer.inner.backend_tokenizer
+            settings = _settings(whole)
+            self._inner = _for_fragments(whole, settings)
             parts = (*_components(settings["decoder"]), *_components(settings["pre_tokenizer"]))
             table = _byte_level_table() if any(p.get("type") == "ByteLevel" for p in parts) else {}
             ordinary = self._inner.get_vocab(with_added_tokens=False).items()
             self._pieces = {token: _bytes_of(text, table) for text, token in ordinary}
-        added = settings["added_tokens"]
-        self.controls = {each["id"]: each["content"] for each in added if each["special"]}
-        self._pieces |= {each["id"]: each["content"].encode() for each in added}
+        added = whole.get_added_tokens_decoder().items()
+        self._added_ids = {self._inner.token_to_id(each.content): token for token, each in added}
+        self.controls = {token: each.content for token, each in added if each.special}
+        self._pieces |= {token: each.content.encode() for token, each in added}
         self._pieces |= dict.fromkeys(self.controls, b"")
         self.tokens = {piece: token for token, piece in self._pieces.items() if piece}
 
@@ -107,7 +119,7 @@ class Vocabulary:
                 starts += [at] * len(stray)
             elif text:
                 encoding = self._inner.encode(text, add_special_tokens=False)
-                tokens += encoding.ids
+                tokens += [self._added_ids.get(token, token) for token in encoding.ids]
                 starts += [at + len(text[:start].encode()) for start, _ in encoding.offsets]
             at += len(raw)
         return tokens, starts

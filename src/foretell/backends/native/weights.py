@@ -72,6 +72,12 @@ class Weights:
             with explained(f"cannot load {part.name} of {name}"):
                 self._load(part, source, changes)
 
+    @property
+    def bits(self) -> float:
+        """For each weight of its matrices."""
+        count = sum(part.outputs * part.inputs for part in self.matrices)
+        return 8 * sum(matrix.nbytes for matrix in self.matrices.values()) / count
+
     def look_up(self, table: Table, rows: Sequence[int]) -> Floats:
         """[row, width], scaled."""
         held = self._tables[table]
