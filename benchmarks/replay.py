@@ -86,7 +86,7 @@ class Simulated:
     context: int
     weight_bytes: int
     is_draft: bool
-    backend, device, takes_trees, cache_bytes = "native", "cpu", True, 0
+    backend, device, takes_trees, is_recurrent, cache_bytes = "native", "cpu", True, False, 0
 
     def free_memory(self) -> int:
         return 1 << 40

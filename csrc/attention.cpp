@@ -45,6 +45,8 @@ Attention::Attention(AttentionSettings settings) : AttentionSettings(std::move(s
   };
   require(fits(query_norm, heads) && fits(key_norm, kv_heads) && fits(value_norm, kv_heads),
           "a norm does not fit the heads");
+  require(!gated || (!growth && (!query_norm || query_norm->size() == head_dim)),
+          "gated queries are normalized a head at a time, and do not grow");
   require(scoring.window == 0 || is_size(scoring.window), "a window is out of range");
   require(growth_period > 0, "the period of the queries' growth must be positive");
 }
@@ -84,13 +86,15 @@ void Attention::write(Batch& batch, Place place, Rows in) const {
       }
     };
     float* queries = in[row];
-    prepare(queries, heads, query_norm);
+    for (int head = 0; gated && head < heads; ++head)
+      prepare(queries + head * query_stride(), 1, query_norm);
+    if (!gated) prepare(queries, heads, query_norm);
     if (growth) {
       float factor = 1 + growth * std::log(1.0f + node.position() / growth_period);
       kernels.scale(queries, outputs(), factor, 0);
     }
     if (!writes()) return;
-    float *keys = queries + outputs(), *values = keys + kv_heads * head_dim;
+    float *keys = queries + heads * query_stride(), *values = keys + kv_heads * head_dim;
     prepare(keys, kv_heads, key_norm);
     if (value_norm) value_norm->apply(kernels, values, kv_heads * head_dim, values);
     for (int head = 0; head < kv_heads; ++head) {
@@ -110,13 +114,18 @@ void Attention::read(Batch& batch, Place place, Rows in, Rows out) const {
     auto [kv_head, begin, end] = tiles[task];
     Query queries[kTile];
     for (int query = begin; query < end; ++query) {
-      int row = query / group, at = (kv_head * group + query % group) * head_dim;
+      int row = query / group, head = kv_head * group + query % group;
       const Node& node = batch.nodes[row];
-      queries[query - begin] = {
-          in[row] + at, out[row] + at, {node.position(), node.trunk, node.branch.data()}};
+      queries[query - begin] = {in[row] + head * query_stride(),
+                                out[row] + head * head_dim,
+                                {node.position(), node.trunk, node.branch.data()}};
     }
     processor.kernels.attend(head_of(batch.nodes[begin / group], place, kv_head), queries,
                              end - begin, scoring, processor.scratch(thread));
+    for (const Query* query = queries; gated && query < queries + end - begin; ++query) {
+      processor.kernels.activate(Activation::sigmoid, query->vector + head_dim, query->out,
+                                 head_dim, query->out);
+    }
   });
 }
 

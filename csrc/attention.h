@@ -18,14 +18,17 @@ struct AttentionSettings {
   int growth_period;
   // An earlier layer whose keys and values it reads. A row is then only its queries.
   std::optional<int> shared_layer;
-  bool wide_cache;  // f32 rather than f16
+  bool wide_cache;     // f32 rather than f16
+  bool gated = false;  // each query is followed by the logits of a gate on that head's output
 };
 
 class Attention : public Mixer, private AttentionSettings {
  public:
   explicit Attention(AttentionSettings);
 
-  int inputs() const override { return outputs() + (writes() ? 2 * kv_heads * head_dim : 0); }
+  int inputs() const override {
+    return heads * query_stride() + (writes() ? 2 * kv_heads * head_dim : 0);
+  }
   int outputs() const override { return heads * head_dim; }
 
   Place claim(States&, const std::vector<Place>& earlier) const override;
@@ -33,6 +36,9 @@ class Attention : public Mixer, private AttentionSettings {
 
   void write(Batch&, Place, Rows in) const override;
   void read(Batch&, Place, Rows in, Rows out) const override;
+
+ private:
+  int query_stride() const { return head_dim << gated; }
 };
 
 }  // namespace foretell

@@ -4,14 +4,22 @@
 
 namespace foretell {
 
-Batch::Batch(Processor& processor, const std::vector<Step>& steps)
-    : processor(processor), steps_(steps) {
+Batch::Batch(Processor& processor, const std::vector<Step>& steps, bool read_only)
+    : processor(processor), steps_(steps), read_only_(read_only) {
   for (const Step& step : steps) add(step);
 }
 
 void Batch::add(const Step& step) {
   Cache& cache = *step.cache;
-  std::vector<int> parents = cache.pending_with(step.parents);
+  if (read_only_) {
+    require(cache.length() > 0, "a borrowed cache must hold a token");
+    for (int left = int(step.parents.size()); left > 0; --left) {
+      nodes.push_back({&cache, rows(), cache.length(), cache.length(), {}, left <= step.scored});
+    }
+    slots = std::max(slots, cache.length());
+    return;
+  }
+  const std::vector<int>& parents = this->parents[&cache] = cache.pending_with(step.parents);
   int length = cache.length(), count = int(parents.size());
   int chain = 0;  // these nodes lie in the slots of their positions
   while (chain < count && parents[chain] == chain - 1) ++chain;
@@ -35,15 +43,17 @@ Rows Batch::angles(const Rope& rope) {
   if (fresh && rows()) found->second.resize(size_t(nodes.back().index + 1) * rope.size());
   Rows table{found->second.data(), size_t(rope.size())};
   if (fresh) {
-    for (const Node& node : nodes) rope.angles(node.position(), table[node.index]);
+    // A node that only reads has the lineage of the last kept token, and stands one after it.
+    for (const Node& node : nodes) rope.angles(node.position() + read_only_, table[node.index]);
   }
   return table;
 }
 
 void Batch::finish() {
-  for (const auto& [cache, parents, scored] : steps_) {
-    cache->parents_.insert(cache->parents_.end(), parents.begin(), parents.end());
-    cache->pending_ = int(cache->parents_.size());
+  if (read_only_) return;
+  for (const Step& step : steps_) {
+    step.cache->parents_ = parents[step.cache];
+    step.cache->pending_ = int(step.cache->parents_.size());
   }
 }
 

@@ -23,13 +23,15 @@ struct Node {
   std::vector<int> branch;  // and then in these, which end with its own
   bool scored;
 
+  int pending() const { return slot - cache->length(); }  // its place among the pending nodes
   int position() const { return trunk + int(branch.size()) - 1; }
 };
 
 class Batch {
  public:
   // Makes room in the caches. The caller holds the processor's lock.
-  Batch(Processor&, const std::vector<Step>&);
+  // With `read_only`, each node sees just the kept tokens, and the caches stay as they are.
+  Batch(Processor&, const std::vector<Step>&, bool read_only);
 
   int rows() const { return int(nodes.size()); }
   // The cosines and sines of each node, by its index. Layers that share a Rope share this.
@@ -39,12 +41,14 @@ class Batch {
 
   Processor& processor;
   std::vector<Node> nodes;
-  int slots = 0;  // in the longest cache
+  std::map<const Cache*, std::vector<int>> parents;  // of each one's pending nodes, old and new
+  int slots = 0;                                     // in the longest cache
 
  private:
   void add(const Step&);
 
   const std::vector<Step>& steps_;
+  const bool read_only_;
   std::map<const Rope*, std::vector<float>> angles_;
 };
 

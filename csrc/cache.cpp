@@ -24,7 +24,7 @@ void Cache::keep(const std::vector<int>& path) {
     require(path[i] >= 0 && path[i] < pending_ && parents_[path[i]] == (i ? path[i - 1] : -1),
             "the nodes to keep are not a path from a root");
   }
-  for (auto& state : states_) state->keep(processor->pool, length_, path);
+  for (auto& state : states_) state->keep(*processor, length_, path);
   cut(length_ + int(path.size()));
 }
 

@@ -18,19 +18,22 @@ class State {
 
   virtual size_t bytes() const = 0;
   // What this state and all that were forked from one empty state hold. Shared memory counts once.
-  virtual size_t total_bytes() const = 0;
+  size_t total_bytes() const { return *ledger_; }
   // The most bytes that filling slots [begin, end), over any number of passes, would add to that.
   virtual size_t growth(int begin, int end) const = 0;
   // Makes room for the pending nodes in slots [begin, end).
   virtual void reserve(int begin, int end) = 0;
   // Puts a path of the pending nodes after the `length` kept tokens. A truncate follows.
-  virtual void keep(Pool&, int length, const std::vector<int>& path) = 0;
+  virtual void keep(Processor&, int length, const std::vector<int>& path) = 0;
   // The most tokens, up to `length`, that it can be cut back to.
   virtual int reusable(int length) const = 0;
   // Keeps the present `length` reusable, however far the sequence goes on.
   virtual void checkpoint(int length) = 0;
   virtual void truncate(int length) = 0;
   virtual std::unique_ptr<State> fork(int length) const = 0;
+
+ protected:
+  Ledger ledger_ = std::make_shared<std::atomic<size_t>>(0);
 };
 
 using States = std::vector<std::unique_ptr<State>>;

@@ -10,7 +10,7 @@ class Pass {
  public:
   Pass(Decoder& model, const std::vector<Step>& steps, const Inputs& inputs)
       : model_(model), inputs_(inputs), kernels_(model.processor_->kernels),
-        hidden_(model.hidden()), batch_(*model.processor_, steps) {
+        hidden_(model.hidden()), batch_(*model.processor_, steps, model.borrows_) {
     size_t hidden = hidden_, side = model.side_width(), rows = inputs.rows;
     size_t wide = round_up(model.widest_, kWidestVector) + kWidestVector;  // off L1's 4 KiB stride
     float* memory = model.activations_.room_for<float>(rows * (2 * wide + hidden + side));
@@ -19,7 +19,7 @@ class Pass {
     residual_ = {out_[rows], hidden};
     side_ = {residual_[rows], side};
     std::copy_n(inputs.hidden, rows * hidden, residual_.data);
-    outputs_.hidden.reset(new float[inputs.taps.size() * rows * hidden]);
+    outputs_.hidden.reset(new float[inputs.taps.size() * rows * hidden]());
   }
 
   Outputs run() {
@@ -28,16 +28,21 @@ class Pass {
     for (int index = 0; index < count; ++index) {
       const Layer& layer = model_.layers_[index];
       tap(index, nullptr);
-      project_in(layer.block.before, layer.block.in, out_);
+      if (index == 0 && model_.direct_width()) project_direct(layer.block.in);
+      else project_in(layer.block.before, layer.block.in, out_);
       layer.mixer->write(batch_, model_.places_[index], out_);
-      if (index == model_.last_writer_ && inputs_.taps.empty()) drop_unscored();
+      if (index == model_.last_writer_ && !taps_after(index)) drop_unscored();
       layer.mixer->read(batch_, model_.places_[index], out_, in_);
-      project_out(layer.block, [](int) {});
-      for (const FeedForward& each : layer.feed_forwards) feed_forward(each);
+      project_out(layer.block, residual_, [](int) {});
+      for (const auto& each : layer.feed_forwards) {
+        std::visit([&](const auto& block) { feed_forward(block, residual_); }, each);
+      }
       scale(residual_, hidden_, layer.scale, 0);
     }
+    tap(kBeforeNorm, nullptr);
     tap(count, &model_.output_.norm);
     drop_unscored();
+    tap(kScoredOutput, &model_.output_.norm);
     compute_logits(model_.output_);
     batch_.finish();
     return std::move(outputs_);
@@ -61,27 +66,58 @@ class Pass {
                              [&](int row) { read_residual(norm, row, in_[row]); });
   }
 
-  // `fill(row)` computes in_[row], if nothing has yet.
-  template <class Fill>
-  void project_out(const Block& block, const Fill& fill) {
-    bool direct = !block.after && block.scale == 1;
-    model_.multiplier_.apply(block.out, batch_.rows(), in_, direct ? residual_ : out_, direct,
-                             fill);
-    if (direct) return;
-    for_each_row([&](int row) {
-      if (block.after) block.after->apply(kernels_, out_[row], hidden_, out_[row]);
-      kernels_.add(out_[row], hidden_, block.scale, residual_[row]);
+  void project_direct(const Projection& projection) {
+    size_t width = projection.inputs();
+    model_.multiplier_.apply(projection, batch_.rows(), in_, out_, false, [&](int row) {
+      std::copy_n(inputs_.direct + row * width, width, in_[row]);
     });
   }
 
-  void feed_forward(const FeedForward& settings) {
+  // Adds to `sum`. `fill(row)` computes in_[row], if nothing has yet.
+  template <class Fill>
+  void project_out(const Block& block, Rows sum, const Fill& fill) {
+    bool direct = !block.after && block.scale == 1;
+    model_.multiplier_.apply(block.out, batch_.rows(), in_, direct ? sum : out_, direct, fill);
+    if (direct) return;
+    for_each_row([&](int row) {
+      if (block.after) block.after->apply(kernels_, out_[row], hidden_, out_[row]);
+      kernels_.add(out_[row], hidden_, block.scale, sum[row]);
+    });
+  }
+
+  void feed_forward(const FeedForward& settings, Rows sum) {
     const Block& block = settings.block;
     int inner = block.out.inputs();
     project_in(block.before, block.in, out_);
-    project_out(block, [&](int row) {
+    project_out(block, sum, [&](int row) {
       const float* factors = block.in.outputs() > inner ? out_[row] + inner : nullptr;
       if (settings.side_offset) factors = side_[batch_.nodes[row].index] + *settings.side_offset;
       kernels_.activate(settings.activation, out_[row], factors, inner, in_[row]);
+    });
+  }
+
+  void feed_forward(const Mixture& mixture, Rows sum) {
+    size_t rows = batch_.rows(), hidden = hidden_, width = mixture.router.outputs();
+    Rows routed{model_.mixed_.room_for<float>(rows * (2 * hidden + width)), hidden};
+    Rows shared{routed[batch_.rows()], hidden}, logits{shared[batch_.rows()], width};
+    project_in(mixture.router_norm ? &*mixture.router_norm : &mixture.before, mixture.router,
+               logits);
+    if (mixture.router_norm)
+      for_each_row([&](int row) { read_residual(&mixture.before, row, in_[row]); });
+    mixture.experts->apply(batch_.processor, model_.multiplier_, model_.experts_scratch_,
+                           batch_.rows(), logits, in_, routed);
+    if (mixture.shared) {
+      std::fill_n(shared.data, rows * hidden, 0.0f);
+      feed_forward(*mixture.shared, shared);
+    }
+    for_each_row([&](int row) {
+      float* total = routed[row];
+      if (mixture.routed_after) mixture.routed_after->apply(kernels_, total, hidden_, total);
+      bool gated = int(width) > mixture.experts->count();
+      float gate = gated ? 1 / (1 + std::exp(-logits[row][width - 1])) : 1;
+      if (mixture.shared) kernels_.add(shared[row], hidden_, gate, total);
+      if (mixture.after) mixture.after->apply(kernels_, total, hidden_, total);
+      kernels_.add(total, hidden_, mixture.scale, sum[row]);
     });
   }
 
@@ -107,11 +143,16 @@ class Pass {
     scale(logits, int(vocabulary), output.scale, output.cap);
   }
 
+  bool taps_after(int layer) const {
+    return std::any_of(inputs_.taps.begin(), inputs_.taps.end(),
+                       [&](int tap) { return tap > layer || tap == kBeforeNorm; });
+  }
+
   void tap(int layer, const Norm* norm) {
     for (size_t i = 0; i < inputs_.taps.size(); ++i) {
       if (inputs_.taps[i] != layer) continue;
       Rows tapped{&outputs_.hidden[i * inputs_.rows * hidden_], size_t(hidden_)};
-      for_each_row([&](int row) { read_residual(norm, row, tapped[row]); });
+      for_each_row([&](int row) { read_residual(norm, row, tapped[batch_.nodes[row].index]); });
     }
   }
 
@@ -141,9 +182,11 @@ class Pass {
 };
 
 Decoder::Decoder(std::shared_ptr<Processor> processor, std::optional<SideInput> side,
-                 std::vector<Layer> layers, Output output)
+                 std::vector<Layer> layers, Output output, const Decoder* lender)
     : processor_(std::move(processor)), side_(std::move(side)), layers_(std::move(layers)),
-      output_(std::move(output)), multiplier_(*processor_) {
+      output_(std::move(output)), blank_(lender ? lender->blank_ : std::make_shared<States>()),
+      borrows_(lender), multiplier_(*processor_) {
+  require(!lender || lender->processor_ == processor_, "a lender must use the same processor");
   require(is_size(layers_.size()), "the number of layers is out of range");
   require(output_.projection.inputs() == hidden(), "the output layer has the wrong shape");
   require(
@@ -153,21 +196,25 @@ Decoder::Decoder(std::shared_ptr<Processor> processor, std::optional<SideInput> 
     require(
         mixer && mixer->inputs() == block.in.outputs() && mixer->outputs() == block.out.inputs(),
         "a mixer does not fit its projections");
-    admit(block);
-    for (const FeedForward& each : feed_forwards) admit(each);
+    require(!lender || !mixer->writes(), "a decoder that borrows caches cannot add to them");
+    admit(block, places_.empty());
+    for (const auto& each : feed_forwards)
+      std::visit([this](const auto& own) { this->admit(own); }, each);
     if (mixer->writes()) last_writer_ = int(places_.size());
-    places_.push_back(mixer->claim(*blank_, places_));
+    places_.push_back(mixer->claim(*blank_, lender ? lender->places_ : places_));
   }
 }
 
 // Checks a block's shape, and makes the activations wide enough for it.
-void Decoder::admit(const Block& block) {
-  require(block.in.inputs() == hidden() && block.out.outputs() == hidden(),
+void Decoder::admit(const Block& block, bool direct) {
+  require((block.in.inputs() == hidden() || (direct && !block.before)) &&
+              block.out.outputs() == hidden(),
           "a layer's matrix has the wrong shape");
   for (const auto* norm : {&block.before, &block.after}) {
     require(!*norm || (*norm)->size() == hidden(), "a layer's norm has the wrong size");
   }
-  widest_ = std::max({widest_, hidden(), block.in.outputs(), block.out.inputs()});
+  widest_ =
+      std::max({widest_, hidden(), block.in.inputs(), block.in.outputs(), block.out.inputs()});
 }
 
 void Decoder::admit(const FeedForward& settings) {
@@ -180,7 +227,20 @@ void Decoder::admit(const FeedForward& settings) {
   admit(block);
 }
 
+void Decoder::admit(const Mixture& mixture) {
+  const auto& [before, router_norm, router, experts, routed_after, shared, after, scale] = mixture;
+  require(experts && experts->hidden() == hidden() && router.inputs() == hidden() &&
+              (router.outputs() == experts->count() || router.outputs() == experts->count() + 1),
+          "a mixture of experts has the wrong shape");
+  for (const std::optional<Norm>& norm :
+       {std::optional(before), router_norm, routed_after, after}) {
+    require(!norm || norm->size() == hidden(), "a layer's norm has the wrong size");
+  }
+  if (shared) admit(*shared);
+}
+
 size_t Decoder::cache_bytes() const {
+  if (borrows_) return 0;
   size_t bytes = 0;
   for (const auto& state : *blank_) bytes += state->total_bytes();
   return bytes;
@@ -197,7 +257,9 @@ Outputs Decoder::forward(const std::vector<Step>& steps, const Inputs& inputs) {
   }
   require(nodes == inputs.rows, "every node needs one hidden state");
   require(is_size(nodes), "the number of nodes is out of range");
-  for (int tap : inputs.taps) require(size_t(tap) <= layers_.size(), "a tap names no layer");
+  for (int tap : inputs.taps) {
+    require(tap >= kScoredOutput && tap <= int(layers_.size()), "a tap names no layer");
+  }
   std::lock_guard lock(processor_->mutex);
   return Pass(*this, steps, inputs).run();
 }

@@ -1,6 +1,9 @@
 // A stack of layers, as Python describes it. Nothing here knows a model's family.
 #pragma once
 
+#include <variant>
+
+#include "experts.h"
 #include "mixer.h"
 #include "projection.h"
 
@@ -22,10 +25,22 @@ struct FeedForward {
   std::optional<int> side_offset;  // or the side input, from this value on, multiplies it
 };
 
+// residual += scale * after(routed_after(experts(before(residual))) + gate * shared(residual))
+struct Mixture {
+  Norm before;
+  std::optional<Norm> router_norm;  // in place of `before`, for the router
+  Projection router;  // a logit for each expert, and perhaps one more for the shared expert's gate
+  std::shared_ptr<Experts> experts;
+  std::optional<Norm> routed_after;
+  std::optional<FeedForward> shared;
+  std::optional<Norm> after;
+  float scale;
+};
+
 struct Layer {
   Block block;
   std::shared_ptr<Mixer> mixer;
-  std::vector<FeedForward> feed_forwards;
+  std::vector<std::variant<FeedForward, Mixture>> feed_forwards;
   float scale;  // of the whole residual, at the layer's end
 };
 
@@ -42,12 +57,16 @@ struct Output {
   float scale, cap;  // of the logits; a cap of 0 is none
 };
 
+// Taps besides those of layers: the final norm's input, and its output for just the scored rows.
+constexpr int kBeforeNorm = -1, kScoredOutput = -2;
+
 struct Inputs {
   const float* hidden;  // [rows][hidden()]
   const float* side;    // [rows][side_width()]
   size_t rows;
   // Layers whose incoming hidden states are wanted. One past the last is the final norm's output.
   std::vector<int> taps;
+  const float* direct = nullptr;  // [rows][direct_width()]
 };
 
 struct Outputs {
@@ -57,10 +76,16 @@ struct Outputs {
 
 class Decoder {
  public:
-  Decoder(std::shared_ptr<Processor>, std::optional<SideInput>, std::vector<Layer>, Output);
+  // With a `lender` it has no caches of its own, and its layers share keys with the lender's.
+  Decoder(std::shared_ptr<Processor>, std::optional<SideInput>, std::vector<Layer>, Output,
+          const Decoder* lender = nullptr);
 
   int hidden() const { return output_.norm.size(); }
   int side_width() const { return side_ ? side_->projection.outputs() : 0; }
+  // If the first mixer's projection is not as wide as the residual, the caller gives its input.
+  int direct_width() const {
+    return layers_[0].block.in.inputs() == hidden() ? 0 : layers_[0].block.in.inputs();
+  }
   int vocabulary() const { return output_.projection.outputs(); }
   std::unique_ptr<Cache> new_cache() const { return std::make_unique<Cache>(processor_, blank_); }
   // What all its caches hold. Memory that they share counts once.
@@ -72,21 +97,23 @@ class Decoder {
  private:
   friend class Pass;
 
-  void admit(const Block&);
+  void admit(const Block&, bool direct = false);
   void admit(const FeedForward&);
+  void admit(const Mixture&);
 
   std::shared_ptr<Processor> processor_;
   std::optional<SideInput> side_;
   std::vector<Layer> layers_;
   Output output_;
 
-  std::shared_ptr<States> blank_ = std::make_shared<States>();
+  std::shared_ptr<States> blank_;
+  bool borrows_;
   std::vector<Place> places_;  // of each layer's mixer
   int last_writer_ = 0;        // the last layer that adds to a cache
   int widest_ = 0;             // the most inputs or outputs of any layer's projection
 
   Multiplier multiplier_;
-  Buffer activations_;
+  Buffer activations_, mixed_, experts_scratch_;
 };
 
 }  // namespace foretell

@@ -12,7 +12,7 @@ namespace foretell {
 // `compact` is bf16 in about 12 bits. layouts.h describes the integer formats.
 enum class Format { f32, f16, bf16, compact, int8, int4, int5, q5m, q4k, q5k, q6k, iq4, iq4k };
 
-enum class Activation { silu, gelu, gelu_tanh };
+enum class Activation { silu, gelu, gelu_tanh, sigmoid };
 
 // A matrix is stored as panels, each a run of groups, contiguous in reading order.
 constexpr int kPanel = 32;   // outputs in a panel
@@ -68,6 +68,17 @@ static constexpr size_t attention_scratch(size_t slots, size_t width) {
   return slots + kPage + kWidestVector + 2 * width + 1;
 }
 
+// One token of the gated delta rule for one head, whose state is [keys][width].
+struct DeltaStep {
+  const float *query, *key;  // [keys]
+  const float* value;        // [width]
+  float decay, strength;
+  int keys, width;  // the width is a multiple of kWidestVector
+  const float* from;
+  float* to;   // may be `from`
+  float* out;  // [width]
+};
+
 struct Kernels {
   const char* name;
 
@@ -98,6 +109,9 @@ struct Kernels {
   // out += values * factor
   void (*add)(const float* values, int count, float factor, float* out);
   void (*rotate)(float* values, const float* cos, const float* sin, int half);
+  // out += values * factors
+  void (*add_products)(const float* values, const float* factors, int count, float* out);
+  void (*delta_step)(const DeltaStep&);
 
   void (*write_kv)(const Head&, int slot, const float* key, const float* value);
   void (*attend)(const Head&, const Query*, int count, Scoring, float* scratch);

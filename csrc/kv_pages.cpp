@@ -69,20 +69,20 @@ void KVPages::reserve(int begin, int end) {
   pages_.resize(count);
   for (int page = begin / kPage; page < pages_for(end); ++page) {
     if (pages_[page].use_count() == 1) continue;
-    auto fresh = std::make_shared<Page>(page_bytes_, live_pages_);
+    auto fresh = std::make_shared<CountedBuffer>(page_bytes_, ledger_);
     if (pages_[page]) std::memcpy(fresh->data(), pages_[page]->data(), page_bytes_);
     addresses_[page] = fresh->data();
     pages_[page] = std::move(fresh);
   }
 }
 
-void KVPages::keep(Pool& pool, int length, const std::vector<int>& path) {
+void KVPages::keep(Processor& processor, int length, const std::vector<int>& path) {
   int count = int(path.size()), in_place = 0;
   while (in_place < count && path[in_place] == in_place) ++in_place;
   if (in_place == count) return;
   reserve(length + in_place, length + count);
   auto move = wide ? move_slot<float> : move_slot<uint16_t>;
-  pool.run(int(heads_.size()), [&](int index, int) {
+  processor.pool.run(int(heads_.size()), [&](int index, int) {
     for (int i = in_place; i < count; ++i) move(head(index), length + path[i], length + i);
   });
 }

@@ -21,10 +21,9 @@ class KVPages : public State {
   Head head(int index) const;
 
   size_t bytes() const override;
-  size_t total_bytes() const override { return page_bytes_ * *live_pages_; }
   size_t growth(int begin, int end) const override;
   void reserve(int begin, int end) override;
-  void keep(Pool&, int length, const std::vector<int>& path) override;
+  void keep(Processor&, int length, const std::vector<int>& path) override;
   int reusable(int length) const override;
   void checkpoint(int length) override;
   void truncate(int length) override;
@@ -34,24 +33,14 @@ class KVPages : public State {
   const bool wide;
 
  private:
-  using Count = std::shared_ptr<std::atomic<size_t>>;
-
-  struct Page : Buffer {
-    Page(size_t bytes, Count count) : Buffer(bytes), count(std::move(count)) { ++*this->count; }
-    ~Page() { --*count; }
-
-    const Count count;
-  };
-
   int first_needed(int length) const;
   int pages_held() const;
 
   std::vector<Head> heads_;  // without their pages
   size_t page_bytes_ = 0;
-  Count live_pages_ = std::make_shared<std::atomic<size_t>>(0);  // over all forks
-  std::vector<std::shared_ptr<Page>> pages_;                     // null where the window has passed
-  std::vector<uint8_t*> addresses_;  // of pages_, as the kernels take them
-  std::vector<int> checkpoints_;     // lengths, in rising order
+  std::vector<std::shared_ptr<CountedBuffer>> pages_;  // null where the window has passed
+  std::vector<uint8_t*> addresses_;                    // of pages_, as the kernels take them
+  std::vector<int> checkpoints_;                       // lengths, in rising order
 };
 
 }  // namespace foretell

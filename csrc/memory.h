@@ -3,7 +3,9 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <new>
 #include <utility>
 
@@ -68,6 +70,18 @@ class Buffer {
 
   uint8_t *mapped_ = nullptr, *data_ = nullptr;
   size_t size_ = 0;
+};
+
+// The bytes that some buffers hold between them.
+using Ledger = std::shared_ptr<std::atomic<size_t>>;
+
+struct CountedBuffer : Buffer {
+  CountedBuffer(size_t size, Ledger ledger) : Buffer(size), ledger(std::move(ledger)) {
+    *this->ledger += size;
+  }
+  ~CountedBuffer() { *ledger -= size(); }
+
+  const Ledger ledger;
 };
 
 }  // namespace foretell

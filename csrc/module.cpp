@@ -7,10 +7,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
 #include "decoder.h"
+#include "delta_net.h"
+#include "short_conv.h"
 #include "vocabulary.h"
 
 namespace nb = nanobind;
@@ -62,7 +65,8 @@ Numpy unpack(const Matrix& matrix, const Processor& processor, const std::vector
 void make_attention(Attention* self, int heads, int kv_heads, int head_dim, float scale, float cap,
                     int window, std::shared_ptr<Rope> rope, std::optional<Norm> query_norm,
                     std::optional<Norm> key_norm, std::optional<Norm> value_norm, float growth,
-                    int growth_period, std::optional<int> shared_layer, bool wide_cache) {
+                    int growth_period, std::optional<int> shared_layer, bool wide_cache,
+                    bool gated) {
   new (self) Attention({heads,
                         kv_heads,
                         head_dim,
@@ -74,18 +78,22 @@ void make_attention(Attention* self, int heads, int kv_heads, int head_dim, floa
                         growth,
                         growth_period,
                         shared_layer,
-                        wide_cache});
+                        wide_cache,
+                        gated});
 }
 
 std::pair<Numpy, Numpy> forward(
     Decoder& model,
     const std::vector<std::tuple<std::shared_ptr<Cache>, std::vector<int>, int>>& batch,
-    Array<float, 2> hidden, std::optional<Array<float, 2>> side, std::vector<int> taps) {
+    Array<float, 2> hidden, std::optional<Array<float, 2>> side, std::vector<int> taps,
+    std::optional<Array<float, 2>> direct) {
   size_t rows = hidden.shape(0), width = model.hidden(), scored = 0;
   require(hidden.shape(1) == width, "the hidden states have the wrong width");
-  require(side ? side->shape(0) == rows && side->shape(1) == size_t(model.side_width())
-               : model.side_width() == 0,
-          "the side input has the wrong shape");
+  auto fits = [&](const std::optional<Array<float, 2>>& input, size_t wanted) {
+    return input ? input->shape(0) == rows && input->shape(1) == wanted : wanted == 0;
+  };
+  require(fits(side, model.side_width()), "the side input has the wrong shape");
+  require(fits(direct, model.direct_width()), "the direct input has the wrong shape");
   std::vector<Step> steps;
   for (const auto& [cache, parents, count] : batch) {
     steps.push_back({cache.get(), parents, count});
@@ -94,10 +102,25 @@ std::pair<Numpy, Numpy> forward(
   Outputs outputs;
   {
     nb::gil_scoped_release released;
-    outputs = model.forward(steps, {hidden.data(), side ? side->data() : nullptr, rows, taps});
+    outputs = model.forward(steps, {hidden.data(), side ? side->data() : nullptr, rows, taps,
+                                    direct ? direct->data() : nullptr});
   }
   return {as_numpy(std::move(outputs.logits), {scored, size_t(model.vocabulary())}),
           as_numpy(std::move(outputs.hidden), {taps.size(), rows, width})};
+}
+
+Numpy project(const Projection& projection, Processor& processor, Array<float, 2> rows) {
+  size_t count = rows.shape(0), inputs = projection.inputs(), outputs = projection.outputs();
+  require(is_size(count) && rows.shape(1) == inputs, "the rows do not fit the projection");
+  std::unique_ptr<float[]> values(new float[count * outputs]);
+  {
+    nb::gil_scoped_release released;
+    std::lock_guard lock(processor.mutex);
+    Rows in{const_cast<float*>(rows.data()), inputs};  // nothing fills them, so they are only read
+    Multiplier(processor).apply(projection, int(count), in, {values.get(), outputs}, false,
+                                [](int) {});
+  }
+  return as_numpy(std::move(values), {count, outputs});
 }
 
 Logits logits_of(const Processor& processor, const Array<float, 1>& row) {
@@ -110,6 +133,8 @@ Logits logits_of(const Processor& processor, const Array<float, 1>& row) {
 NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // a model that is alive at exit is no fault
   module.attr("LONGEST_SEQUENCE") = kLargestSize;
+  module.attr("BEFORE_NORM") = kBeforeNorm;
+  module.attr("SCORED_OUTPUT") = kScoredOutput;
   module.def("instruction_sets", instruction_sets);
 
   nb::enum_<Format>(module, "Format")
@@ -170,7 +195,9 @@ NB_MODULE(_core, module) {
       .def(nb::init<std::shared_ptr<Matrix>, Floats, std::optional<LowRank>>(), "matrix"_a,
            "bias"_a, "adapter"_a.none());
 
-  nb::class_<Projection>(module, "Projection").def(nb::init<std::vector<Linear>>(), "parts"_a);
+  nb::class_<Projection>(module, "Projection")
+      .def(nb::init<std::vector<Linear>>(), "parts"_a)
+      .def("apply", project, "processor"_a, "rows"_a);
 
   nb::class_<Norm>(module, "Norm")
       .def(nb::init<Floats, Floats, float>(), "weights"_a, "bias"_a, "epsilon"_a);
@@ -183,7 +210,35 @@ NB_MODULE(_core, module) {
       .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "cap"_a,
            "window"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(),
            "value_norm"_a.none(), "growth"_a, "growth_period"_a, "shared_layer"_a.none(),
-           "wide_cache"_a);
+           "wide_cache"_a, "gated"_a = false);
+
+  nb::class_<Convolution>(module, "Convolution")
+      .def(nb::init<Floats, Floats, int>(), "weights"_a, "bias"_a, "taps"_a);
+
+  nb::class_<DeltaSettings>(module, "DeltaSettings")
+      .def(nb::init<int, int, int, Floats, Floats, Norm, bool, std::vector<int>>(), "key_heads"_a,
+           "key_dim"_a, "value_heads"_a, "decay_rates"_a, "decay_biases"_a, "norm"_a, "tiled"_a,
+           "order"_a);
+
+  // A cache shares in owning these, so they are made with a C++ owner.
+  module.def("short_conv", [](Convolution convolution) -> std::shared_ptr<Mixer> {
+    return std::make_shared<ShortConv>(std::move(convolution));
+  });
+  module.def("delta_net",
+             [](Convolution convolution, DeltaSettings settings) -> std::shared_ptr<Mixer> {
+               return std::make_shared<DeltaNet>(std::move(convolution), std::move(settings));
+             });
+
+  nb::class_<Expert>(module, "Expert")
+      .def(nb::init<Projection, Projection>(), "inputs"_a, "output"_a);
+
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<int, bool, bool, Floats, Floats>(), "active"_a, "sigmoid"_a, "normalize"_a,
+           "biases"_a, "scales"_a);
+
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<std::vector<Expert>, Activation, Routing>(), "experts"_a, "activation"_a,
+           "routing"_a);
 
   nb::class_<Block>(module, "Block")
       .def(nb::init<std::optional<Norm>, Projection, Projection, std::optional<Norm>, float>(),
@@ -193,9 +248,16 @@ NB_MODULE(_core, module) {
       .def(nb::init<Block, Activation, std::optional<int>>(), "block"_a, "activation"_a,
            "side_offset"_a.none());
 
+  using MaybeNorm = std::optional<Norm>;
+  nb::class_<Mixture>(module, "Mixture")
+      .def(nb::init<Norm, MaybeNorm, Projection, std::shared_ptr<Experts>, MaybeNorm,
+                    std::optional<FeedForward>, MaybeNorm, float>(),
+           "before"_a, "router_norm"_a.none(), "router"_a, "experts"_a, "routed_after"_a.none(),
+           "shared"_a.none(), "after"_a.none(), "scale"_a);
+
   nb::class_<Layer>(module, "Layer")
-      .def(nb::init<Block, std::shared_ptr<Mixer>, std::vector<FeedForward>, float>(), "block"_a,
-           "mixer"_a, "feed_forwards"_a, "scale"_a);
+      .def(nb::init<Block, std::shared_ptr<Mixer>, decltype(Layer::feed_forwards), float>(),
+           "block"_a, "mixer"_a, "feed_forwards"_a, "scale"_a);
 
   nb::class_<SideInput>(module, "SideInput")
       .def(nb::init<Projection, Norm>(), "projection"_a, "norm"_a);
@@ -218,10 +280,10 @@ NB_MODULE(_core, module) {
 
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<std::shared_ptr<Processor>, std::optional<SideInput>, std::vector<Layer>,
-                    Output>(),
-           "processor"_a, "side"_a.none(), "layers"_a, "output"_a)
+                    Output, const Decoder*>(),
+           "processor"_a, "side"_a.none(), "layers"_a, "output"_a, "lender"_a = nb::none())
       .def("new_cache", &Decoder::new_cache)
       .def_prop_ro("cache_bytes", &Decoder::cache_bytes)
       .def("forward", forward, "steps"_a, "hidden"_a, "side"_a = nb::none(),
-           "taps"_a = std::vector<int>());
+           "taps"_a = std::vector<int>(), "direct"_a = nb::none());
 }

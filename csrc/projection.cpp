@@ -23,39 +23,74 @@ Projection::Projection(std::vector<Linear> parts) : parts_(std::move(parts)) {
   }
 }
 
+namespace {
+
+// Of its rows in any one format.
+size_t encoded_bytes(const Job& job) {
+  return size_t(round_up(job.projection->inputs(), kBlock)) / kBlock * job.count *
+         kEncodedBlockBytes;
+}
+
+}  // namespace
+
+void Multiplier::lay_out(const std::vector<Job>& jobs) {
+  offsets_.assign(1, 0);
+  job_of_row_.clear();
+  for (const Job& job : jobs) {
+    job_of_row_.insert(job_of_row_.end(), job.count, int(offsets_.size()) - 1);
+    offsets_.push_back(offsets_.back() + job.projection->formats_.size() * encoded_bytes(job));
+  }
+  encoded_.room_for<uint8_t>(offsets_.back());
+}
+
+uint8_t* Multiplier::encoded(const std::vector<Job>& jobs, size_t job, size_t format) const {
+  return encoded_.data() + offsets_[job] + format * encoded_bytes(jobs[job]);
+}
+
+void Multiplier::encode(const std::vector<Job>& jobs, int row, const float* values) const {
+  auto [projection, first, count] = jobs[job_of_row_[row]];
+  for (size_t i = 0; i < projection->formats_.size(); ++i) {
+    processor_.kernels.encode(projection->formats_[i], values, projection->inputs(), row - first,
+                              count, encoded(jobs, job_of_row_[row], i));
+  }
+}
+
 // The tasks of all the parts are one job for the threads.
-void Multiplier::multiply(const Projection& projection, size_t encoded_bytes, int count, Rows out,
-                          bool add) {
-  const std::vector<Format>& formats = projection.formats_;
+void Multiplier::multiply(const std::vector<Job>& jobs, Rows out, bool add) {
   const Kernels& kernels = processor_.kernels;
   products_.clear();
-  int tasks = 0;
-  for (const auto& [matrix, bias, adapter] : projection.parts_) {
-    require(matrix->format != Format::compact || kernels.compact,
-            "a matrix was packed for another instruction set");
-    size_t encoding = std::find(formats.begin(), formats.end(), matrix->format) - formats.begin();
-    products_.push_back({matrix->format, matrix->panels().data(),
-                         encoded_.data() + encoding * encoded_bytes, count, matrix->inputs,
-                         matrix->outputs, bias.empty() ? nullptr : bias.data(), out.data,
-                         out.stride, add});
-    tasks += kernels.tasks(products_.back());
-    out.data += matrix->outputs;
+  task_ends_.assign(1, 0);
+  for (size_t job = 0; job < jobs.size(); ++job) {
+    auto [projection, first, count] = jobs[job];
+    const std::vector<Format>& formats = projection->formats_;
+    float* to = out[first];
+    for (const auto& [matrix, bias, adapter] : projection->parts_) {
+      require(matrix->format != Format::compact || kernels.compact,
+              "a matrix was packed for another instruction set");
+      size_t format = std::find(formats.begin(), formats.end(), matrix->format) - formats.begin();
+      products_.push_back({matrix->format, matrix->panels().data(), encoded(jobs, job, format),
+                           count, matrix->inputs, matrix->outputs,
+                           bias.empty() ? nullptr : bias.data(), to, out.stride, add});
+      task_ends_.push_back(task_ends_.back() + kernels.tasks(products_.back()));
+      to += matrix->outputs;
+    }
+    processor_.reserve(size_t(2) * count * kPanel);
   }
-  processor_.reserve(size_t(2) * count * kPanel);
-  processor_.pool.run(tasks, [&](int task, int thread) {
-    const Product* product = products_.data();
-    for (; task >= kernels.tasks(*product); ++product) task -= kernels.tasks(*product);
-    kernels.multiply(*product, task, processor_.scratch(thread));
+  processor_.pool.run(task_ends_.back(), [&](int task, int thread) {
+    size_t at =
+        std::upper_bound(task_ends_.begin(), task_ends_.end(), task) - task_ends_.begin() - 1;
+    kernels.multiply(products_[at], task - task_ends_[at], processor_.scratch(thread));
   });
 }
 
-void Multiplier::add_adapters(const Projection& projection, int count, Rows in, Rows out) {
-  for (const auto& [matrix, bias, adapter] : projection.parts_) {
+void Multiplier::add_adapters(const Job& job, Rows in, Rows out) {
+  in.data = in[job.first], out.data = out[job.first];
+  for (const auto& [matrix, bias, adapter] : job.projection->parts_) {
     if (adapter) {
       size_t rank = adapter->down->outputs;
-      Rows low{low_.room_for<float>(count * rank), rank};
-      apply(Projection({{adapter->down, {}, {}}}), count, in, low, false, [](int) {});
-      apply(Projection({{adapter->up, {}, {}}}), count, low, out, true, [](int) {});
+      Rows low{low_.room_for<float>(job.count * rank), rank};
+      apply(Projection({{adapter->down, {}, {}}}), job.count, in, low, false, [](int) {});
+      apply(Projection({{adapter->up, {}, {}}}), job.count, low, out, true, [](int) {});
     }
     out.data += matrix->outputs;
   }

@@ -36,6 +36,12 @@ class Projection {
   int outputs_ = 0;
 };
 
+// Rows [first, first + count) times one projection.
+struct Job {
+  const Projection* projection;
+  int first, count;
+};
+
 // Applies projections, in scratch memory of its own.
 class Multiplier {
  public:
@@ -45,28 +51,34 @@ class Multiplier {
   template <class Fill>
   void apply(const Projection& projection, int count, Rows in, Rows out, bool add,
              const Fill& fill) {
-    if (!count) return;
-    const std::vector<Format>& formats = projection.formats_;
-    int inputs = projection.inputs();
-    size_t bytes = size_t(round_up(inputs, kBlock)) / kBlock * count * kEncodedBlockBytes;
-    uint8_t* encoded = encoded_.room_for<uint8_t>(formats.size() * bytes);
-    processor_.pool.run(count, [&](int row, int) {
+    if (count) apply({{&projection, 0, count}}, in, out, add, fill);
+  }
+
+  // Several in one fork-join. Their rows follow one another from 0, and none is empty.
+  template <class Fill>
+  void apply(const std::vector<Job>& jobs, Rows in, Rows out, bool add, const Fill& fill) {
+    lay_out(jobs);
+    processor_.pool.run(int(job_of_row_.size()), [&](int row, int) {
       fill(row);
-      for (size_t i = 0; i < formats.size(); ++i) {
-        processor_.kernels.encode(formats[i], in[row], inputs, row, count, encoded + i * bytes);
-      }
+      encode(jobs, row, in[row]);
     });
-    multiply(projection, bytes, count, out, add);
-    add_adapters(projection, count, in, out);
+    multiply(jobs, out, add);
+    for (const Job& job : jobs) add_adapters(job, in, out);
   }
 
  private:
-  void multiply(const Projection&, size_t encoded_bytes, int count, Rows out, bool add);
-  void add_adapters(const Projection&, int count, Rows in, Rows out);
+  void lay_out(const std::vector<Job>&);
+  uint8_t* encoded(const std::vector<Job>&, size_t job, size_t format) const;
+  void encode(const std::vector<Job>&, int row, const float* values) const;
+  void multiply(const std::vector<Job>&, Rows out, bool add);
+  void add_adapters(const Job&, Rows in, Rows out);
 
   Processor& processor_;
   Buffer encoded_, low_;
+  std::vector<size_t> offsets_;  // of each job's inputs in encoded_
+  std::vector<int> job_of_row_;
   std::vector<Product> products_;
+  std::vector<int> task_ends_;  // of each product
 };
 
 }  // namespace foretell

@@ -86,6 +86,7 @@ class FakeModel:
     vocab_size: int = SIZE
     context: int = 1000
     takes_trees: bool = True
+    is_recurrent = False
     weight_bytes: int = 1
     passes: list = field(default_factory=list)  # the rows of each
     live: WeakSet = field(default_factory=WeakSet)  # its caches
@@ -104,7 +105,7 @@ class FakeModel:
         self.texts.append([])
         return FakeCache(self.texts[-1], live=self.live)
 
-    def forward(self, steps):
+    def forward(self, steps, taps=()):
         self.passes.append(sum(len(step.tree) for step in steps))
         CLOCK.now += self.seconds * max(1, self.passes[-1] / self.free_rows)
         return [self._run(*step) for step in steps]

@@ -26,6 +26,16 @@ GEMMA4 = GEMMA | {
     "initializer_range": 0.05,
 }
 
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 50}
+DELTA = {
+    "head_dim": 16, "layer_types": ["linear_attention", FULL, "linear_attention"],
+    "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 10,
+    "linear_value_head_dim": 36, "initializer_range": 0.08,
+}  # fmt: skip
+CONV = {"layer_types": ["conv", FULL, "conv"]}
+
 # One for each family.
 FAMILIES = {
     "gemma2": GEMMA | WINDOW | {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0},
@@ -40,6 +50,17 @@ FAMILIES = {
         "embedding_multiplier": 5.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1,
         "logits_scaling": 3.0,
     },
+    "granitemoe": LOCAL_EXPERTS | {
+        "embedding_multiplier": 5.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1,
+    },
+    "lfm2": CONV | {"conv_bias": True, "block_multiple_of": 48},
+    "lfm2_moe": CONV | EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "mixtral": LOCAL_EXPERTS | {"sliding_window": 8},
+    "olmoe": EXPERTS | {"intermediate_size": 40},
+    "qwen3_5_moe_text": DELTA | SHARED,
+    "qwen3_5_text": DELTA,
+    "qwen3_moe": EXPERTS | {"head_dim": 16, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "qwen3_next": DELTA | SHARED,
     "llama": BIASES | {"head_dim": 80},
     "ministral": WINDOW | {"head_dim": 16},
     "ministral3": {"head_dim": 16, "sliding_window": 40, "rope_parameters": GROWING},
@@ -64,6 +85,10 @@ VARIANTS = {
     "llama3": ("llama", {"rope_parameters": LLAMA3}),
     "yarn": ("qwen2", {"rope_parameters": YARN}),
     "tuned yarn": ("qwen3", {"head_dim": 32, "rope_parameters": TUNED_YARN}),
+    "gemma 4 with experts": ("gemma4_text", GEMMA4 | {
+        "enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40,
+        "hidden_size_per_layer_input": 0,
+    }),
     "phi-4": ("phi3", {}),
     "unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
     "keys as values": ("gemma4_text", GEMMA4 | {

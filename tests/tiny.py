@@ -66,7 +66,11 @@ def built_from(config, seed=0, loader=transformers.AutoModelForCausalLM):
     # Only the eager attention applies a soft cap.
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     built = loader.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
-    scalars = [each for name, each in built.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [
+        each
+        for name, each in built.named_buffers()
+        if name.endswith(("layer_scalar", "expert_bias"))
+    ]
     with torch.no_grad():
         for weights in (*built.parameters(), *scalars):
             if weights.ndim == 1:  # norms start at 1 and biases at 0, which would hide a slip

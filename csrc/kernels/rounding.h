@@ -31,7 +31,7 @@ struct Rounding {
       peak = choose(magnitude(weights[k]) > magnitude(peak), weights[k], peak);
     if (kLayout.bits == 8) return {peak / 127.0f, Floats{}};
     Floats best = {}, best_fit = {};
-    for (float reach = kLayout.bits == 4 ? 6.8f : kHalf - 3; reach < kHalf + 1.3f; reach += 0.3f) {
+    for (float reach = kLayout.bits == 4 ? 6.8f : kHalf - 2; reach < kHalf + 1.3f; reach += 0.3f) {
       Floats cross = {}, squares = splat(1e-9f);
       for (int k = 0; k < kSpan; ++k) {
         Floats own = level(weights[k], {peak / -reach, Floats{}});
@@ -58,7 +58,9 @@ struct Rounding {
     auto consider = [&](Floats inverse, Floats start) {
       Floats sum = {}, squares = {}, cross = {};
       for (int k = 0; k < kSpan; ++k) {
-        Floats own = nearest(clamp(multiply_add(weights[k], inverse, start), 0, kTop));
+        Floats own = multiply_add(weights[k], inverse, start);
+        own = own > 0.0f ? own : Floats{};  // so written, each is one instruction
+        own = nearest(own < kTop ? own : splat(kTop));
         sum += own;
         squares = multiply_add(own, own, squares);
         cross = multiply_add(own, weights[k], cross);
@@ -70,8 +72,8 @@ struct Rounding {
               choose(better, scale * sum / float(kSpan) - mean, best.minimum)};
       best_fit = larger(best_fit, scale * cross);
     };
-    for (float below = -0.4f; below < 0.9f; below += 0.3f) {
-      for (float above = -0.4f; above < 0.9f; above += 0.3f) {
+    for (float below = -0.3f; below < 0.9f; below += 0.33f) {
+      for (float above = -0.3f; above < 0.9f; above += 0.33f) {
         Floats inverse = ratio(splat(kTop + below + above), high - low);
         consider(inverse, -low * inverse - below);
       }

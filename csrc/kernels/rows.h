@@ -55,6 +55,7 @@ void activate(Activation activation, const float* values, const float* factors, 
   };
   switch (activation) {
     case Activation::silu: return apply([](Floats x) { return times_sigmoid(x, x); });
+    case Activation::sigmoid: return apply([](Floats x) { return times_sigmoid(splat(1), x); });
     case Activation::gelu: return apply([](Floats x) { return x * normal_cdf(x); });
     case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
       return apply(
@@ -72,6 +73,10 @@ void scale(float* values, int count, float factor, float cap) {
 
 void add(const float* values, int count, float factor, float* out) {
   for (int i = 0; i < count; ++i) out[i] += values[i] * factor;
+}
+
+void add_products(const float* values, const float* factors, int count, float* out) {
+  for (int i = 0; i < count; ++i) out[i] += values[i] * factors[i];
 }
 
 void rotate(float* values, const float* cos, const float* sin, int half) {

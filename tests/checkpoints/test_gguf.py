@@ -161,7 +161,7 @@ def test_ollamas_and_lm_studios_models_are_found(reference, file, tmp_path, monk
         ({"general.type": "mmproj"}, "vision projector"),
         ({"tokenizer.ggml.pre": "novel"}, "pre-tokenizer 'novel'"),
         ({"tokenizer.ggml.model": "bert"}, "kind 'bert'"),
-        ({"llama.expert_count": 8}, "with experts"),
+        ({"general.architecture": "novel"}, "architecture 'novel'"),
         ({"llama.block_count": 2**30}, "block_count"),
         ({"llama.block_count": 4}, "lacks the tensor blk.3"),
         ({"llama.feed_forward_length": 64}, "has shape"),

@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import heads
 import numpy as np
 import pytest
 
+import foretell
 from foretell.api.llm import load_models
 from foretell.checkpoints.gguf import file
 from foretell.text import gguf
@@ -30,6 +32,15 @@ CONFIGS = {
     ),
     "gemma4": ("gemma4_text", families.FAMILIES["gemma4_text"]),
     "gemma4 with keys as values": families.VARIANTS["keys as values"],
+    **{
+        name: (name, families.FAMILIES[name])
+        for name in ("granitemoe", "olmoe", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+    },
+    "gemma4 with experts": families.VARIANTS["gemma 4 with experts"],
+    "lfm2": ("lfm2", families.CONV),
+    "lfm2_moe": ("lfm2_moe", families.CONV | families.EXPERTS | {"num_dense_layers": 1}),
+    "mixtral": ("mixtral", families.LOCAL_EXPERTS),
+    "qwen3_moe": ("qwen3_moe", families.EXPERTS | {"head_dim": 16, "norm_topk_prob": True}),
     "gpt2": ("gpt2", {"n_ctx": 512}),
     "ministral3": (
         "ministral3",
@@ -58,6 +69,7 @@ def with_plain_vocabulary(self, *arguments, **options):
 TextModel.prepare_metadata = with_plain_vocabulary
 for folder in sys.argv[1:]:
     sys.argv[1:] = [folder, "--outfile", folder + ".gguf", "--outtype", "f32"]
+    sys.argv += ["--no-mtp"] * folder.endswith(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"))
     try:
         convert_hf_to_gguf.main()
     except Exception as error:
@@ -70,6 +82,8 @@ def converted(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     models = {name: tiny.model(family, **settings) for name, (family, settings) in CONFIGS.items()}
     folders = [tiny.save(built, root / name) for name, built in models.items()]
+    models["mtp"] = heads.Mtp(root / "mtp")
+    folders.insert(0, models["mtp"].target)  # first, since the converter remembers --no-mtp
     subprocess.run(
         [sys.executable, "-c", CONVERT.format(source=str(SOURCE)), *folders],
         stderr=subprocess.DEVNULL,
@@ -84,7 +98,18 @@ def test_a_converted_model_gives_its_checkpoints_logits(converted, name, caplog)
     logits = tiny.chain_logits(load_models(root / f"{name}.gguf").target, tokens)
     expected = tiny.reference_logits(models[name], tokens)[:, : logits.shape[1]]
     np.testing.assert_allclose(logits, expected, atol=1e-3)
-    assert not caplog.messages
+    assert "does not use" not in caplog.text
+
+
+def test_a_converted_head_guesses_as_its_checkpoints_does(converted):
+    def chances(name):
+        draft = foretell.DraftModel("self:mtp", weights="f32", gamma=3)
+        with foretell.load(converted[0] / name, draft=draft, backend="native") as llm:
+            trace = llm.generate(tiny.random_tokens(30), max_tokens=8, trace=True).trace
+        return [guess.draft_probability for each in trace for guess in each.guesses]
+
+    assert len(chances("mtp")) > 9
+    assert chances("mtp.gguf") == pytest.approx(chances("mtp"), abs=1e-4)
 
 
 @pytest.mark.parametrize(

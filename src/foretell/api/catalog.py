@@ -56,7 +56,10 @@ def _gguf_entry(name: str, first: Path) -> CachedModel:
 
 
 def _draft(model: Folder | GgufCheckpoint) -> str:
-    drafts = [each.name for each in Source.find(model).draft_candidates()]
+    source = Source.find(model)
+    is_whole = not isinstance(source.origin, Checkpoint) or source.origin.is_downloaded
+    heads = source.head_candidates() if is_whole else []
+    drafts = [each.name for each in (*heads, *source.draft_candidates())]
     return "+".join([*drafts[:1], "lookup"])
 
 

@@ -13,6 +13,7 @@ WEIGHTS = ("f32", "bf16", "f16", "int8", "int4", "q4")
 QUANTIZED = WEIGHTS[3:]  # only on the native back end
 BACKENDS = ("auto", "native", "torch")
 MOST_DRAFTED = 256
+OWN_HEAD = "self:mtp"  # the layer for multi-token prediction that the target's checkpoint holds
 
 Location = str | os.PathLike[str]  # a hub id or a folder
 
@@ -45,6 +46,8 @@ class Lookup:
 @dataclass(frozen=True)
 class DraftModel:
     """A model that drafts: a hub id, a folder, a loaded transformers model, or "self".
+
+    It may be a trained head for the target, and "self:mtp" is one that the target itself holds.
 
     `exit_layer=N` runs the first N layers, and `skip_layers` counts from zero. `gamma` asks for a
     chain of that length. `confidence` ends a chain when the draft's best probability is lower.

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foretell.api.defaults import Defaults
-from foretell.api.drafts import QUANTIZED, DraftModel, Location, name_of
-from foretell.api.siblings import Candidate, candidates
+from foretell.api.drafts import OWN_HEAD, QUANTIZED, DraftModel, Location, name_of
+from foretell.api.siblings import Candidate, candidates, published_head
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.machine import return_freed_memory
+from foretell.backends.native.head import NativeHead, holds_head
 from foretell.backends.native.model import NativeModel, Processor, new_processor
 from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint, find_model
+from foretell.checkpoints.heads import HeadCheckpoint, head_kind, refuse_head
 from foretell.checkpoints.recipe import Recipe
 from foretell.core import checks
 from foretell.core.errors import ForetellError, UnsupportedModelError
@@ -54,6 +56,8 @@ class Source:
             model = find_model(model, revision)
         name, found = name_of(model), find_adapter(adapter)
         if isinstance(model, Folder | GgufCheckpoint):
+            if isinstance(model, Folder):
+                refuse_head(model)
             checkpoint = Checkpoint(model) if isinstance(model, Folder) else model
             tuned = found.folder if found else None
             tokenizer = tokenizer or Tokenizer.load(model, checkpoint.config, tuned)
@@ -69,6 +73,11 @@ class Source:
 
     def draft_candidates(self) -> list[Candidate]:
         return candidates(self.name, self.origin.config, self.tokenizer)
+
+    def head_candidates(self) -> list[Candidate]:
+        """Trained heads, which come before any draft model. They need the native back end."""
+        own = [Candidate(OWN_HEAD, 0)] if holds_head(self.origin) else []
+        return own + published_head(self.name)
 
     def defaults(self) -> Defaults:
         """Only what the authors of the model and of its adapter set."""
@@ -114,7 +123,7 @@ def automatic_draft(target: str, revision: str | None) -> str | None:
 
 def locate(draft: DraftModel, target: str) -> DraftModel:
     """Find its folder. One that `foretell distill` wrote stands for its base with its adapter."""
-    if draft.model == "self" or not isinstance(draft.model, str | os.PathLike):
+    if draft.model in ("self", OWN_HEAD) or not isinstance(draft.model, str | os.PathLike):
         return draft
     folder = find_model(draft.model)
     recipe = Recipe.read(folder) if isinstance(folder, Folder) else None
@@ -173,8 +182,12 @@ class Models:
         """Leave the cores to whichever thread works next."""
         self._release_helpers()
 
-    def load_draft(self, draft: DraftModel) -> tuple["NativeModel | TorchModel", Source]:
+    def load_draft(
+        self, draft: DraftModel
+    ) -> tuple["NativeModel | NativeHead | TorchModel", Source]:
         draft = locate(draft, self.source.name)
+        if draft.model == OWN_HEAD or (isinstance(draft.model, Folder) and head_kind(draft.model)):
+            return self._load_head(draft), self.source
         layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
         adapter = find_adapter(draft.adapter)
         placement = Placement(draft.backend, draft.device, draft.weights)
@@ -188,10 +201,21 @@ class Models:
             placement = replace(placement, device=self.target.device)
         return self._load(source, placement, layers, adapter, is_draft=True), source
 
-    def _draft_format(self, source: Source) -> str | None:
+    def _load_head(self, draft: DraftModel) -> NativeHead:
+        placed = draft.backend == "torch" or draft.device not in ("auto", "cpu")
+        if placed or not isinstance(self.target, NativeModel):
+            raise ForetellError(f"{draft.name} is a trained head, which needs the native back end")
+        if draft.adapter or draft.exit_layer or draft.skip_layers:
+            raise ForetellError(
+                f"{draft.name} is a trained head, with no adapter or layers to skip"
+            )
+        origin = self.source.origin if draft.model == OWN_HEAD else HeadCheckpoint(draft.model)
+        return NativeHead(origin, self.target, draft.weights or self._draft_format(origin))
+
+    def _draft_format(self, origin: Any) -> str | None:
         """A file that is quantized already stays as it is. Beside a target of few bits, whose pass
         is short, a draft's own bytes weigh more."""
-        if isinstance(source.origin, GgufCheckpoint) and source.origin.is_quantized:
+        if isinstance(origin, GgufCheckpoint) and origin.is_quantized:
             return None
         is_narrow = isinstance(self.target, NativeModel) and self.target.weights.bits < 7
         return "q4" if is_narrow else "int8"
@@ -208,7 +232,7 @@ class Models:
         return_freed_memory()
         try:
             check_native(source.origin, placement)
-            format = placement.weights or (self._draft_format(source) if is_draft else None)
+            format = placement.weights or (self._draft_format(source.origin) if is_draft else None)
             merge = is_draft and format in QUANTIZED
             return NativeModel.load(
                 source.origin,

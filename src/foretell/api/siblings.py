@@ -1,5 +1,7 @@
 """The draft models that `draft="auto"` tries for a target, best first."""
 
+import re
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from foretell.text.tokenizer import Tokenizer
@@ -27,6 +29,13 @@ _SIBLINGS = (
     _Sibling(("qwen2",), 151_643, 494e6, "Qwen/Qwen2.5-0.5B", "{}-Instruct", "<tool_call>"),
     _Sibling(("qwen2",), 151_643, 494e6, "Qwen/Qwen2-0.5B", "{}-Instruct"),
     _Sibling(("qwen3", "qwen3_moe"), 151_643, 596e6, "Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-0.6B"),
+    _Sibling(
+        ("qwen3_5_text", "qwen3_5_moe_text"),
+        248_044,
+        752e6,
+        "Qwen/Qwen3.5-0.8B-Base",
+        "Qwen/Qwen3.5-0.8B",
+    ),
     _Sibling(("gemma3_text",), 262_144, 268e6, "google/gemma-3-270m", "{}-it"),
     _Sibling(("gpt2",), 50_257, 82e6, "distilbert/distilgpt2", "{}"),
 )
@@ -36,6 +45,31 @@ GENERAL = Candidate("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6)  # for any tok
 # The largest share of the target's parameters at which a draft in int8 can still pay. The general
 # one is right less often.
 _LARGEST_SIBLING, _LARGEST_GENERAL = 0.42, 0.14
+
+
+# A head reads one model's hidden states, so it is known by that model's name, not by its family.
+_ASSISTED = {
+    "gemma-4-E2B-it": 80e6,
+    "gemma-4-E4B-it": 80e6,
+    "gemma-4-26B-A4B-it": 420e6,
+    "gemma-4-31B-it": 470e6,
+}
+_WITH_EAGLE = {"Llama-3.1-8B-Instruct": 950e6, "Qwen3-8B": 1e9, "Qwen3-30B-A3B": 520e6}
+_HEADS = {
+    **{name: Candidate(f"google/{name}-assistant", size) for name, size in _ASSISTED.items()},
+    **{
+        name: Candidate(f"RedHatAI/{name}-speculator.eagle3", size)
+        for name, size in _WITH_EAGLE.items()
+    },
+}
+_PACKAGING = r"(-GGUF)?([-.:](UD-)?(I?Q\d\w*|B?F16|F32))?(-\d+-of-\d+)?(\.gguf)?"
+
+
+def published_head(name: str) -> list[Candidate]:
+    """For the model itself or a GGUF file of it, but not for a fine-tune."""
+    last = PurePath(name).name
+    patterns = {rf"(\w+[-_])?{re.escape(own)}{_PACKAGING}": head for own, head in _HEADS.items()}
+    return [head for each, head in patterns.items() if re.fullmatch(each, last, re.IGNORECASE)]
 
 
 def candidates(name: str, config: Any, tokenizer: Tokenizer) -> list[Candidate]:
@@ -74,6 +108,8 @@ def _parameters(config: Any) -> float:
         for field in ("hidden_size", "num_hidden_layers", "num_attention_heads")
     )
     inner = fields.get("intermediate_size")
+    if active := fields.get("num_experts_per_tok"):  # what one token reads
+        inner = active * (fields.get("moe_intermediate_size") or inner or 0)
     feed_forward = 3 * inner if isinstance(inner, int) else 8 * hidden
     shared = (fields.get("num_key_value_heads") or heads) / heads if heads else 1
     attention = 2 * (1 + shared) * (heads * (fields.get("head_dim") or 0) or hidden)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from foretell.api.drafts import Draft, DraftModel, Lookup
+from foretell.api.drafts import OWN_HEAD, Draft, DraftModel, Lookup
 from foretell.api.models import Models, Source, log
+from foretell.backends.native.head import NativeHead
 from foretell.backends.native.logits import NativeLogits
 from foretell.checkpoints import hub
 from foretell.core import checks
@@ -17,6 +18,7 @@ from foretell.core.protocols import Model
 from foretell.drafters.copying import CopyDrafter
 from foretell.drafters.drafter import Drafter
 from foretell.drafters.forced import ForcedDrafter
+from foretell.drafters.head import HeadDrafter
 from foretell.drafters.lookup import LookupDrafter
 from foretell.drafters.model import LoadedDraft, ModelDrafter
 from foretell.drafters.prediction import PredictionDrafter
@@ -92,6 +94,8 @@ class Teams:
     def _with_view(self, model: Model, source: Source) -> LoadedDraft:
         size = model.weight_bytes / self._models.target.weight_bytes
         draft = LoadedDraft(model, size, self._cache_bytes, self._budget)
+        if isinstance(model, NativeHead):
+            draft.taps = model.taps
         if not self._models.source.has_same_tokens(source):
             translation = Translation(
                 self._vocabulary,
@@ -108,7 +112,8 @@ class Teams:
             return LookupDrafter(shared=self._shared)
         if isinstance(part, Lookup):
             return CopyDrafter(part.ngram, part.length)
-        return ModelDrafter(self.loaded(part), part.gamma, part.confidence)
+        draft = self.loaded(part)
+        return (HeadDrafter if draft.taps else ModelDrafter)(draft, part.gamma, part.confidence)
 
     def _automatic(self) -> Parts:
         with self._lock:
@@ -117,9 +122,11 @@ class Teams:
             return self._auto
 
     def _first_that_loads(self) -> list[DraftModel]:
-        for name, parameters in self._models.source.draft_candidates():
+        source = self._models.source
+        heads = source.head_candidates() if self._models.target.backend == "native" else []
+        for name, parameters in (*heads, *source.draft_candidates()):
             try:
-                if not os.path.isdir(name) and not hub.is_cached(name):
+                if name != OWN_HEAD and not os.path.isdir(name) and not hub.is_cached(name):
                     hub.check_reachable(name)
                     log.info("Downloading %s (%.1f GB) as the draft", name, 2 * parameters / 1e9)
                 self.loaded(DraftModel(name))

@@ -103,7 +103,11 @@ def _contenders(runtime: Runtime, drafts: Mapping[str, Draft], stack: ExitStack)
         if isinstance(part, DraftModel)
     }
     for loaded, name in drafted.items():
-        if loaded.shares_tokens and loaded.model.context >= runtime.reader.context:
+        if (
+            loaded.shares_tokens
+            and not loaded.taps
+            and loaded.model.context >= runtime.reader.context
+        ):
             alone = runtime.running(loaded.model)
             stack.callback(alone.scheduler.close)
             contenders.append(Contender(f"{name} alone", alone, None, is_target=False))

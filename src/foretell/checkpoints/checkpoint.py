@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from foretell.checkpoints.folder import Folder
-from foretell.checkpoints.names import is_text
+from foretell.checkpoints.names import bare, is_text
 from foretell.checkpoints.tensors import Tensors
 from foretell.core.errors import ForetellError, explained
 
@@ -17,12 +17,13 @@ _INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, config: dict[str, Any] | None = None) -> None:
+        """`config` is in place of the whole of config.json."""
         self.folder = folder
         self.name = folder.name
         if folder.holds("adapter_config.json") and not folder.holds("config.json"):
             raise ForetellError(f"{self.name} is an adapter: give it as `adapter`, with its model")
-        self._stored = folder.read_json("config.json")
+        self._stored = config or folder.read_json("config.json")
         self.config = read_config(self.name, copy.deepcopy(self._stored), "config.json")
         # Older checkpoints have no file for these settings, and keep them in the config.
         has_generation = folder.holds("generation_config.json")
@@ -45,6 +46,11 @@ class Checkpoint:
     @property
     def is_downloaded(self) -> bool:
         return not self.folder.commit or all(map(self.folder.holds, self._files(text_only=True)))
+
+    @property
+    def has_head(self) -> bool:
+        """Whether it holds a layer for multi-token prediction, whatever its config says."""
+        return any(bare(name) == "mtp.fc.weight" for name in self.text_tensors.shapes)
 
     @cached_property
     def tensors(self) -> Tensors:

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 log = logging.getLogger("foretell")
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer)\.)*")
-_OTHER_MEDIA = re.compile(r"(?:vision|audio)_tower\.|embed_(?:vision|audio)\.|multi_modal_proj")
+_OTHER_MEDIA = re.compile(
+    r"visual\.|(?:vision|audio)_tower\.|embed_(?:vision|audio)\.|multi_modal_proj"
+)
 # Buffers that older transformers saved, and layers that only draft.
 _NO_EFFECT = re.compile(r"\.rotary_emb\.inv_freq$|\.attn\.(?:masked_)?bias$|^mtp\.")
 

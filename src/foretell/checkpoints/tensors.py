@@ -14,6 +14,7 @@ from foretell.core.errors import ForetellError, explained
 from foretell.core.sampling import Floats
 
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+_INTEGERS = {"I64": "<i8", "I32": "<i4"}
 _CHECKED_ROWS = 4096  # at a time, which bounds the memory that a check takes
 
 
@@ -52,11 +53,12 @@ class Tensors:
                 f"but its config asks for {shape}"
             )
 
-    def read(self, name: str) -> NDArray[Any]:
+    def read(self, name: str, *, integers: bool = False) -> NDArray[Any]:
         """A view of the file. Copy what is to be kept: mapped pages count as memory."""
         file, offset = self._places[name]
         with explained(f"cannot read the {self.dtypes[name]} tensor {name} of {self._owner}"):
-            view = np.memmap(file, _DTYPES[self.dtypes[name]], "r", offset, self.shapes[name])
+            dtype = (_DTYPES | _INTEGERS if integers else _DTYPES)[self.dtypes[name]]
+            view = np.memmap(file, dtype, "r", offset, self.shapes[name])
         return np.require(view, requirements=["ALIGNED", "ENSUREARRAY"])
 
     def read_floats(self, name: str) -> Floats:

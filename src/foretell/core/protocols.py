@@ -1,7 +1,7 @@
 """What the loop asks of a back end."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,8 @@ class Reusable(Protocol):
     def reusable(self, length: int) -> int:
         """The most tokens, up to `length`, that `truncate` and `fork` accept.
 
-        It is fewer where a sliding window has dropped the keys that the next token would need.
+        It is fewer where a sliding window has dropped the keys that the next token would need,
+        and where a recurrent state was not saved.
         """
 
     def truncate(self, length: int) -> None:
@@ -56,6 +57,10 @@ class Ranking(NamedTuple):
 
 class Logits(Protocol):
     """A row for each scored node of a step. The rows stay where the model computed them."""
+
+    @property
+    def hidden(self) -> Mapping[int, Floats]:
+        """For each tap of the pass, the hidden states of all the step's nodes."""
 
     def rank(self, rows: Sequence[int], draws: Sequence[Draw], count: int) -> list[Ranking]:
         """For each row, up to `count` of the tokens that its draw allows."""
@@ -116,6 +121,10 @@ class Model(Protocol):
         """Whether pending nodes may branch. If not, they must form a chain."""
 
     @property
+    def is_recurrent(self) -> bool:
+        """Whether its caches can go back only to their checkpoints."""
+
+    @property
     def cache_bytes(self) -> int:
         """What all its caches hold. Memory that they share counts once. Any thread may ask."""
 
@@ -124,5 +133,31 @@ class Model(Protocol):
 
     def new_cache(self) -> Cache: ...
 
-    def forward(self, steps: Sequence[Step]) -> Sequence[Logits]:
-        """Run every step's nodes, and leave them pending in its cache."""
+    def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> Sequence[Logits]:
+        """Run every step's nodes, and leave them pending in its cache.
+
+        `taps` are layers whose incoming hidden states are wanted; one past the last layer is the
+        final norm's output, as in transformers. Only the native back end has them.
+        """
+
+
+@runtime_checkable
+class HeadCache(Cache, Protocol):
+    """A trained head's cache. Its length counts the tokens whose hidden states it has been given.
+
+    The head reads each state together with the token after it.
+    """
+
+    @property
+    def first(self) -> int:
+        """The position of the first state that it holds."""
+
+    @property
+    def unread(self) -> int:
+        """States that the head has not run yet."""
+
+    def add(self, target: Cache, logits: Logits, nodes: Sequence[int]) -> None:
+        """Take the states of these pending nodes of the target, which it is about to keep."""
+
+    def restart(self, count: int) -> None:
+        """Forget all that was read, and all but the last `count` states."""

@@ -89,3 +89,6 @@ CHUNK_ROWS = range(12, 193, 12)
 LEAST_SHARED = 24
 """Tokens that two new prompts must share for one to wait for the other's cache. Fewer cost less
 than the extra pass."""
+
+CHECKPOINT_TOKENS = 576
+"""Tokens of prompt between the saved states of a recurrent model: three of the largest chunks."""

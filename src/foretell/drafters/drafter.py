@@ -1,7 +1,9 @@
 """What the policy asks of a drafter. A drafter only guesses, and cannot change the text."""
 
+from collections.abc import Sequence
+
 from foretell.core.context import Context
-from foretell.core.protocols import Logits
+from foretell.core.protocols import Cache, Logits
 from foretell.drafters.calibration import Source
 from foretell.drafters.proposal import Proposal
 
@@ -11,12 +13,18 @@ class Drafter:
 
     sources: tuple[Source, ...] = ()  # of its votes, for which its account is credited
     fixed = False  # the user set its length, so it is asked whatever it costs
+    taps: tuple[int, ...] = ()  # the target's hidden states that it needs
 
     def extend(self, proposal: Proposal, floor: float) -> None:
         """Vote on some nodes' children. A guess with a chance below `floor` will not be verified.
 
         It is called again whenever a draft model has added to the tree.
         """
+
+    def receive(
+        self, context: Context, target: Cache, logits: Logits, nodes: Sequence[int]
+    ) -> None:
+        """If it has taps: the target is about to keep these pending nodes."""
 
     def read(self, context: Context, length: int) -> None:
         """The target has run the first `length` tokens of a prompt."""

@@ -31,6 +31,7 @@ class LoadedDraft:
     cache_bytes: int | None
     budget: Budget = field(default_factory=Budget)
     view: Callable[[Context], View] = SameTokens
+    taps: tuple[int, ...] = ()  # of the target, if it is a trained head
 
     def __post_init__(self) -> None:
         model = self.model  # a cycle through `self` would keep the weights after closing
@@ -60,6 +61,7 @@ class ModelDrafter(Drafter):
     ) -> None:
         self.draft = draft
         self.fixed = gamma is not None
+        self.taps = draft.taps
         self.sources = (Source("model"),)
         self._gamma = gamma
         self._confidence = confidence
@@ -124,12 +126,12 @@ class ModelDrafter(Drafter):
     def _sequence(self, context: Context) -> _Sequence:
         if context not in self._sequences:
             view = self.draft.view(context)
-            draft = self.draft
-            cache = DraftCache(
-                draft.model, draft.prefixes, draft.budget, view.settle(), context.scope
-            )
-            self._sequences[context] = _Sequence(view, cache)
+            self._sequences[context] = _Sequence(view, self._new_cache(context, view.settle()))
         return self._sequences[context]
+
+    def _new_cache(self, context: Context, settled: Sequence[int]) -> DraftCache:
+        draft = self.draft
+        return DraftCache(draft.model, draft.prefixes, draft.budget, settled, context.scope)
 
     def _samples(self, context: Context) -> bool:
         """For the ratio test. A guess that was translated is a point mass, and needs none."""

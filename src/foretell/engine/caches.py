@@ -17,10 +17,24 @@ from foretell.core.prefixes import PrefixCache, common_length
 from foretell.core.protocols import Cache, Model
 from foretell.drafters.model import ModelDrafter
 from foretell.engine.generation import Generation
+from foretell.engine.request import Request
 
 
 def _draft_models(generation: Generation) -> list[ModelDrafter]:
     return [drafter for drafter in generation.drafters if isinstance(drafter, ModelDrafter)]
+
+
+def _likely_departures(request: Request) -> set[int]:
+    """Where later prompts may leave this one: after its first message, as other chats with its
+    system prompt do; after its last, where a template rewrites the answer; before its last token,
+    as the same prompt must; and anywhere else."""
+    ends = [at for at, token in enumerate(request.prompt, 1) if token in request.ends]
+    return {
+        *ends[:1],
+        *ends[-1:],
+        len(request.prompt) - 1,
+        *range(0, len(request.prompt), tuning.CHECKPOINT_TOKENS),
+    }
 
 
 class Caches:
@@ -88,6 +102,8 @@ class Caches:
         cache = self._held[generation] = self.prefixes.acquire(tokens, context.scope)
         if not generation.decoding:
             generation.checkpoints.add(shared)
+            if self._target.is_recurrent:
+                generation.checkpoints |= _likely_departures(generation.request)
             generation.tally.cached_tokens = cache.length
         if not self._claim(generation, batch):
             self._full = True
@@ -104,7 +120,10 @@ class Caches:
         return False
 
     def _claim(self, generation: Generation, batch: Sequence[Generation]) -> bool:
-        request = (self._target, self._held[generation], len(generation.context.tokens))
+        cache = self._held[generation]
+        if cache.length in generation.checkpoints:  # first, since going on from one takes memory
+            cache.checkpoint()
+        request = (self._target, cache, len(generation.context.tokens))
         while not self.budget.claim(*request):
             losses = list(self._losses(generation, batch))
             if not losses or self.budget.shortfall(*request) > sum(size for size, _ in losses):

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from foretell.core import tuning
-from foretell.core.protocols import Logits
+from foretell.core.protocols import Cache, Logits
 from foretell.drafters.model import ModelDrafter
 from foretell.drafters.proposal import Node, Proposal
 from foretell.engine.accounts import Account
@@ -66,6 +66,15 @@ class Policy:
             drafter.read(context, context.prompt_length - left)
             if isinstance(drafter, ModelDrafter):
                 self._runner.keep_pace(generation, drafter, left)
+
+    def share_states(
+        self, generation: Generation, cache: Cache, logits: Logits, nodes: Sequence[int]
+    ) -> None:
+        """With trained heads. The target is about to keep these pending nodes."""
+        for drafter, account in generation.accounts.items():
+            if drafter.taps:
+                with self._charged(account):
+                    drafter.receive(generation.context, cache, logits, nodes)
 
     def observe(self, generation: Generation, proposal: Proposal, logits: Logits) -> None:
         if generation.finish_reason:

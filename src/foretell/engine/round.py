@@ -59,7 +59,8 @@ class Loop:
                 chosen.difference_update(proposal.nodes)
 
         drafted = time.perf_counter()
-        outputs = self._target.forward([_lay_out(turn, chosen) for turn in turns])
+        taps = {tap for turn in turns for each in turn.generation.drafters for tap in each.taps}
+        outputs = self._target.forward([_lay_out(turn, chosen) for turn in turns], sorted(taps))
         self._prices.record_pass(len(chosen), time.perf_counter() - drafted)
 
         for turn, logits in zip(turns, outputs, strict=True):
@@ -85,8 +86,6 @@ class Loop:
         room: int | None = None
         for generation, cache in running.items():
             context = generation.context
-            if cache.length in generation.checkpoints:
-                cache.checkpoint()
             count = unread = len(context.tokens) - cache.length
             generation.unread = 0 if generation.decoding else unread
             if unread > 1 or not generation.decoding:
@@ -104,19 +103,20 @@ class Loop:
 
     def _finish_turn(self, turn: _Turn, logits: Logits) -> None:
         generation, cache, known, proposal = turn
-        decoding = generation.decoding
-        if not decoding and (proposal or len(known) > 1):  # one row says nothing of rows' price
-            self._policy.read(generation, len(known))
-        path = []
+        decoding, kept = generation.decoding, list(range(len(known)))
         if proposal:
             walk(generation, proposal, logits)
             generation.end_round(proposal, logits)
-            path = [len(known) - 1 + node.row for node in proposal.reached if node.row]
-            self._policy.observe(generation, proposal, logits)
-            generation.context.passes += decoding
+            kept += [len(known) - 1 + node.row for node in proposal.reached if node.row]
         elif generation.scoring:
             generation.score_prompt(cache.length, len(known), logits)
-        cache.keep([*range(len(known)), *path])
+        self._policy.share_states(generation, cache, logits, kept)
+        if not decoding and (proposal or len(known) > 1):  # one row says nothing of rows' price
+            self._policy.read(generation, len(known))
+        if proposal:
+            self._policy.observe(generation, proposal, logits)
+            generation.context.passes += decoding
+        cache.keep(kept)
 
 
 def _lay_out(turn: _Turn, chosen: Collection[Node]) -> Step:

@@ -91,10 +91,10 @@ def build(name: str, metadata: Mapping[str, Any]) -> Any:
             if role in named
         ],
     )
-    inner.__deepcopy__ = lambda memo: inner  # or transformers would spend a second on a copy
+    vars(inner)["__deepcopy__"] = lambda memo: inner  # or transformers spends a second on a copy
     tokens_by_role = {f"{role}_token": text for role, text in named.items()}
     wrapped = PreTrainedTokenizerFast(tokenizer_object=inner, **tokens_by_role)
-    del inner.__deepcopy__
+    vars(inner).clear()
     return wrapped
 
 

@@ -19,7 +19,8 @@ namespace {
 constexpr int kHidden = 72, kInner = 300, kHeads = 4, kDim = 20, kVocabulary = 101;
 constexpr std::pair<Format, double> kTolerances[] = {
     {Format::f32, 1e-5},  {Format::f16, 1e-3},  {Format::bf16, 6e-3},
-    {Format::int8, 2e-2}, {Format::int4, 0.15}, {Format::compact, 6e-3}, {Format::q4k, 0.07}, {Format::q5k, 0.04}, {Format::q6k, 0.02},
+    {Format::int8, 2e-2}, {Format::int4, 0.15}, {Format::compact, 6e-3},
+    {Format::q4k, 0.07},  {Format::q5k, 0.04},  {Format::q6k, 0.02},
 };
 
 int failures = 0;
@@ -76,14 +77,16 @@ double block_error(Processor& processor, Ggml source, int rows) {
   const GgmlType& type = ggml_type(source);
   std::mt19937 random(rows);
   std::vector<uint8_t> blocks(kHidden * kInputs / type.inputs * type.bytes);
-  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = random() & (i % 2 ? 0xbf : 0xff);  // finite
+  for (size_t i = 0; i < blocks.size(); ++i)
+    blocks[i] = random() & (i % 2 ? 0xbf : 0xff);  // finite
   auto matrix = std::make_shared<Matrix>(processor, blocks.data(), kHidden, kInputs, source);
   Floats in = random_floats(rows * kInputs, rows), out(rows * kHidden), weights(kInputs), expected;
   Multiplier(processor).apply(Projection({{matrix, {}, {}}}), rows, {in.data(), kInputs},
                               {out.data(), kHidden}, false, [](int) {});
   for (int i = 0; i < rows * kHidden; ++i) {
     matrix->unpack(processor.kernels, i % kHidden, weights.data());
-    expected.push_back(std::inner_product(weights.begin(), weights.end(), &in[i / kHidden * kInputs], 0.0));
+    expected.push_back(
+        std::inner_product(weights.begin(), weights.end(), &in[i / kHidden * kInputs], 0.0));
   }
   return distance(out, expected);
 }
@@ -112,7 +115,7 @@ Decoder decoder(const std::string& set, int threads, Format format) {
                                                                format == Format::f32});
     Block mixing{rms, made(mixer->inputs(), kHidden), made(kHidden, mixer->outputs()), {}, 1};
     Block feeding{centered, made(kInner << gated, kHidden), made(kHidden, kInner), rms, 0.2f};
-    return Layer{mixing, mixer, {{feeding, activation, {}}}, 0.9f};
+    return Layer{mixing, mixer, {FeedForward{feeding, activation, {}}}, 0.9f};
   };
   return {
       processor,
@@ -178,7 +181,8 @@ int main() {
     }
     for (int type = 0; type <= int(Ggml::IQ4_XS); ++type) {
       for (int rows : {1, 5, 13}) {
-        expect(block_error(processor, Ggml(type), rows) < 1e-2, set, ggml_type(Ggml(type)).format, "a file's blocks");
+        expect(block_error(processor, Ggml(type), rows) < 1e-2, set, ggml_type(Ggml(type)).format,
+               "a file's blocks");
       }
     }
     expect(samples_like_portable(processor), set, Format::f32, "sampling");

@@ -7,6 +7,8 @@
 
 #include "attention.h"
 #include "decoder.h"
+#include "delta_net.h"
+#include "short_conv.h"
 #include "vocabulary.h"
 
 using namespace foretell;
@@ -17,7 +19,8 @@ namespace {
 
 constexpr int kTokens = 7;
 constexpr Format kFormats[] = {Format::f32,  Format::f16,  Format::bf16,
-                               Format::int8, Format::int4, Format::compact, Format::q4k, Format::q5k, Format::q6k};
+                               Format::int8, Format::int4, Format::compact,
+                               Format::q4k,  Format::q5k,  Format::q6k};
 
 std::atomic<int> failures{0};
 
@@ -80,22 +83,54 @@ class Trial {
 
   Norm norm() { return {floats(hidden_, 1), floats(hidden_ * pick(0, 1), 0.1f), 1e-5f}; }
 
-  Layer layer() {
+  Convolution convolution(int channels) {
+    int taps = pick(2, 4);
+    return {floats(channels * taps, 1), floats(channels * pick(0, 1), 0.1f), taps};
+  }
+
+  std::shared_ptr<Mixer> mixer() {
+    int kind = pick(0, 3), heads = pick(1, 2), group = pick(1, 5), dim = 2 * pick(1, 20);
+    if (kind == 0) return std::make_shared<ShortConv>(convolution(dim));
+    if (kind == 1) {
+      int values = heads * group, width = pick(1, 70);
+      DeltaSettings settings{heads,
+                             dim,
+                             values,
+                             Floats(values, -0.3f),
+                             floats(values, 1),
+                             {floats(width, 1), {}, 1e-5f},
+                             bool(pick(0, 1)),
+                             {}};
+      return std::make_shared<DeltaNet>(convolution(2 * heads * dim + values * width), settings);
+    }
     AttentionSettings settings{};
-    settings.kv_heads = pick(1, 2);
-    settings.heads = settings.kv_heads * pick(1, 5);
-    settings.head_dim = 2 * pick(1, 20);
+    settings.kv_heads = heads;
+    settings.heads = heads * group;
+    settings.head_dim = dim;
     settings.scoring = {0.3f, 2.0f * pick(0, 1), pick(0, 1) * pick(1, 80)};
-    settings.rope = std::make_shared<Rope>(Rope{floats(pick(1, settings.head_dim / 2), 1), 1});
+    settings.rope = std::make_shared<Rope>(Rope{floats(pick(1, dim / 2), 1), 1});
     settings.growth_period = 1;
     settings.wide_cache = seed_ % 2;
-    auto mixer = std::make_shared<Attention>(settings);
-    int inner = pick(1, 140);
+    settings.gated = pick(0, 1);
+    return std::make_shared<Attention>(settings);
+  }
+
+  Layer layer() {
+    std::shared_ptr<Mixer> own = mixer();
+    int inner = pick(1, 140), count = pick(1, 5);
     Block mixing{
-        norm(), projection(mixer->inputs(), hidden_), projection(hidden_, mixer->outputs()), {}, 1};
+        norm(), projection(own->inputs(), hidden_), projection(hidden_, own->outputs()), {}, 1};
     Block feeding{norm(), projection(inner * pick(1, 2), hidden_), projection(hidden_, inner),
                   norm(), 0.5f};
-    return {mixing, mixer, {{feeding, Activation(pick(0, 2)), {}}}, 1};
+    FeedForward dense{feeding, Activation(pick(0, 2)), {}};
+    if (pick(0, 1)) return {mixing, own, {dense}, 1};
+    std::vector<Expert> list;
+    while (int(list.size()) < count)
+      list.push_back({projection(2 * inner, hidden_), projection(hidden_, inner)});
+    Routing routing{pick(1, count), bool(pick(0, 1)), true, floats(count, 0.1f), floats(count, 1)};
+    auto experts = std::make_shared<Experts>(list, Activation::silu, routing);
+    Projection router = projection(count + pick(0, 1), hidden_);
+    return {mixing, own, {Mixture{norm(), {}, router, experts, norm(), dense, {}, 1}}, 1};
   }
 
   Decoder decoder() {

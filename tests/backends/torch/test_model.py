@@ -11,6 +11,7 @@ from foretell.core.protocols import Step
 from foretell.core.tree import Tree
 
 import families
+import heads
 import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
@@ -26,6 +27,10 @@ MODELS = {  # the settings, and whether it takes trees
     "qwen3_moe": ({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, True),
     "bloom": ({}, False),
     "gpt_neo": (LOCAL, False),
+    "lfm2": (families.CONV, False),
+    "mamba": ({}, False),
+    "qwen3_5_text": (families.DELTA, False),
+    "rwkv": ({}, False),
 }
 PROMPT = tiny.tokenizer().encode(tiny.TEXT)
 
@@ -36,7 +41,8 @@ def held(built, **options):
 
 @pytest.fixture(scope="module", params=MODELS)
 def built(request):
-    return tiny.model(request.param, tie_word_embeddings=False, **MODELS[request.param][0])
+    built = tiny.model(request.param, tie_word_embeddings=False, **MODELS[request.param][0])
+    return heads.randomized(built) if request.param == "rwkv" else built  # it starts with zeros
 
 
 def test_speculation_gives_the_tokens_of_transformers(built):
@@ -73,13 +79,24 @@ def test_trees_are_used_where_the_model_takes_a_mask(built):
         )
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [("mamba", {}), ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}), ("rwkv", {})],
-)
-def test_state_that_cannot_roll_back_is_refused(family, settings):
+def test_a_recurrent_model_resumes_from_a_saved_state():
+    built, options = tiny.model("lfm2", **families.CONV), {"max_tokens": 9, "ignore_eos": True}
+    first, second = ([*PROMPT, tiny.END, *tiny.random_tokens(9, seed)] for seed in (1, 2))
+    with held(built) as llm:
+        llm.generate(first, **options | {"ignore_eos": False})
+        result = llm.generate(second, **options)
+    assert result.stats.cached_tokens == len(PROMPT) + 1
+    assert result.tokens == tiny.reference_tokens(built, second, 9, eos_token_id=None)
+
+
+def test_state_outside_the_cache_is_refused():
+    built = tiny.model()
+    passes = []
+    built.model.norm.register_forward_hook(
+        lambda *call: call[2].roll(passes.append(0) or len(passes), -1)
+    )
     with pytest.raises(ForetellError, match="cannot be rolled back"):
-        held(tiny.model(family, **settings))
+        held(built)
 
 
 def test_a_users_model_is_left_as_it_was_and_its_weights_are_shared():

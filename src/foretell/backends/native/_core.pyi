@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 _Floats = NDArray[np.float32]
 
 LONGEST_SEQUENCE: int
+BEFORE_NORM: int
+SCORED_OUTPUT: int
 
 def instruction_sets() -> list[str]: ...
 
@@ -76,6 +78,7 @@ class Linear:
 
 class Projection:
     def __init__(self, parts: Sequence[Linear]) -> None: ...
+    def apply(self, processor: Processor, rows: _Floats) -> _Floats: ...
 
 class Norm:
     def __init__(self, weights: Sequence[float], bias: Sequence[float], epsilon: float) -> None: ...
@@ -102,6 +105,7 @@ class Attention(Mixer):
         growth_period: int,
         shared_layer: int | None,
         wide_cache: bool,
+        gated: bool = False,
     ) -> None: ...
 
 class Block:
@@ -117,9 +121,63 @@ class Block:
 class FeedForward:
     def __init__(self, block: Block, activation: Activation, side_offset: int | None) -> None: ...
 
+class Convolution:
+    def __init__(self, weights: Sequence[float], bias: Sequence[float], taps: int) -> None: ...
+
+class DeltaSettings:
+    def __init__(
+        self,
+        key_heads: int,
+        key_dim: int,
+        value_heads: int,
+        decay_rates: Sequence[float],
+        decay_biases: Sequence[float],
+        norm: Norm,
+        tiled: bool,
+        order: Sequence[int],
+    ) -> None: ...
+
+def short_conv(convolution: Convolution, /) -> Mixer: ...
+def delta_net(convolution: Convolution, settings: DeltaSettings, /) -> Mixer: ...
+
+class Expert:
+    def __init__(self, inputs: Projection, output: Projection) -> None: ...
+
+class Routing:
+    def __init__(
+        self,
+        active: int,
+        sigmoid: bool,
+        normalize: bool,
+        biases: Sequence[float],
+        scales: Sequence[float],
+    ) -> None: ...
+
+class Experts:
+    def __init__(
+        self, experts: Sequence[Expert], activation: Activation, routing: Routing
+    ) -> None: ...
+
+class Mixture:
+    def __init__(
+        self,
+        before: Norm,
+        router_norm: Norm | None,
+        router: Projection,
+        experts: Experts,
+        routed_after: Norm | None,
+        shared: FeedForward | None,
+        after: Norm | None,
+        scale: float,
+    ) -> None: ...
+
 class Layer:
     def __init__(
-        self, block: Block, mixer: Mixer, feed_forwards: Sequence[FeedForward], scale: float
+        self,
+        block: Block,
+        mixer: Mixer,
+        feed_forwards: Sequence[FeedForward | Mixture],
+        scale: float,
     ) -> None: ...
 
 class SideInput:
@@ -145,7 +203,12 @@ class Cache:
 
 class Decoder:
     def __init__(
-        self, processor: Processor, side: SideInput | None, layers: Sequence[Layer], output: Output
+        self,
+        processor: Processor,
+        side: SideInput | None,
+        layers: Sequence[Layer],
+        output: Output,
+        lender: Decoder | None = None,
     ) -> None: ...
     @property
     def cache_bytes(self) -> int: ...
@@ -156,4 +219,5 @@ class Decoder:
         hidden: _Floats,
         side: _Floats | None = None,
         taps: Sequence[int] = (),
+        direct: _Floats | None = None,
     ) -> tuple[_Floats, _Floats]: ...

@@ -3,53 +3,101 @@
 from collections.abc import Mapping, Sequence
 
 from foretell.backends.native import _core
-from foretell.backends.native.description import Attention, Block, FeedForward, Linear, Norm
+from foretell.backends.native.description import (
+    Attention,
+    Block,
+    DeltaNet,
+    FeedForward,
+    Linear,
+    Mixer,
+    Mixture,
+    Norm,
+    Vector,
+)
 from foretell.backends.native.rope import Rope
 from foretell.backends.native.weights import Weights, pack
 from foretell.checkpoints.adapter import LowRank
 
 
 class Assembly:
-    """Of the given layers. `terms` are LoRA terms that a pass computes beside the weights."""
+    """Of the given layers. `terms` are LoRA terms that a pass computes beside the weights.
+
+    With a `lender`, its layers attend to that decoder's keys and values.
+    """
 
     def __init__(
-        self, weights: Weights, layers: Sequence[int], terms: Mapping[str, LowRank]
+        self,
+        weights: Weights,
+        layers: Sequence[int],
+        terms: Mapping[str, LowRank],
+        lender: "Assembly | None" = None,
     ) -> None:
         self._weights = weights
         self._terms = terms
-        self._layers = layers
+        # Of the decoder whose caches it runs on.
+        self._cached_layers: Sequence[int] = lender._cached_layers if lender else layers
+        self._wide_cache: bool = lender._wide_cache if lender else weights.is_f32
         self._ropes: dict[Rope, _core.Rope] = {}  # equal ones share their angles in a pass
-        self.weight_bytes = 0  # that a pass reads
+        self.weight_bytes = 0  # that a pass of one row reads
 
         description = weights.description
         side = None
         if second := description.side:
-            side = _core.SideInput(self._projection(second.projection), self._norm(second.norm))
+            side = _core.SideInput(self.projection(second.projection), self._norm(second.norm))
         output = _core.Output(
             self._norm(description.norm),
-            self._projection(description.head),
+            self.projection(description.head),
             description.logit_scale,
             description.logit_cap,
         )
-        self.decoder = _core.Decoder(weights.processor, side, [*map(self._layer, layers)], output)
+        self.decoder: _core.Decoder = _core.Decoder(
+            weights.processor,
+            side,
+            [*map(self._layer, layers)],
+            output,
+            lender.decoder if lender else None,
+        )
 
     def _layer(self, index: int) -> _core.Layer:
         layer = self._weights.description.layers[index]
         return _core.Layer(
             self._block(layer.mixer),
-            self._attention(layer.mixer),
-            [self._feed_forward(block) for block in layer.feed_forwards],
-            self._weights.vectors[layer.scale].item() if layer.scale else 1.0,
+            self._mixer(layer.mixer),
+            [
+                self._mixture(block) if isinstance(block, Mixture) else self._feed_forward(block)
+                for block in layer.feed_forwards
+            ],
+            self._vector(layer.scale, [1.0])[0],
         )
 
     def _block(self, block: Block) -> _core.Block:
         return _core.Block(
             self._optional_norm(block.before),
-            self._projection(*block.inputs),
-            self._projection(block.output),
+            self.projection(*block.inputs),
+            self.projection(block.output),
             self._optional_norm(block.after),
             block.scale,
         )
+
+    def _mixer(self, mixer: Mixer) -> _core.Mixer:
+        if isinstance(mixer, Attention):
+            return self._attention(mixer)
+        bias = None if isinstance(mixer, DeltaNet) else mixer.convolution_bias
+        taps = mixer.convolution.shape[-1]
+        convolution = _core.Convolution(self._vector(mixer.convolution), self._vector(bias), taps)
+        if not isinstance(mixer, DeltaNet):
+            return _core.short_conv(convolution)
+        settings = _core.DeltaSettings(
+            key_heads=mixer.key_heads,
+            key_dim=mixer.key_dim,
+            value_heads=mixer.decay_rates.shape[0],
+            decay_rates=self._vector(mixer.decay_rates),
+            decay_biases=self._vector(mixer.decay_biases),
+            norm=self._norm(mixer.norm),
+            tiled=mixer.tiled,
+            order=mixer.order,
+        )
+        return _core.delta_net(convolution, settings)
 
     def _attention(self, mixer: Attention) -> _core.Attention:
         if mixer.rope and mixer.rope not in self._ropes:
@@ -68,15 +116,45 @@ class Assembly:
             value_norm=self._optional_norm(mixer.value_norm),
             growth=mixer.growth,
             growth_period=mixer.growth_period,
-            shared_layer=None if shared is None else self._layers.index(shared),
-            wide_cache=self._weights.is_f32,
+            shared_layer=None if shared is None else self._cached_layers.index(shared),
+            wide_cache=self._wide_cache,
+            gated=mixer.gated,
         )
 
     def _feed_forward(self, block: FeedForward) -> _core.FeedForward:
         activation = _core.Activation[block.activation]
         return _core.FeedForward(self._block(block), activation, block.side_offset)
 
-    def _projection(self, *parts: Linear) -> _core.Projection:
+    def _mixture(self, block: Mixture) -> _core.Mixture:
+        count, others = len(block.experts), self.weight_bytes
+        experts = [
+            _core.Expert(self.projection(*each.inputs), self.projection(each.output))
+            for each in block.experts
+        ]
+        self.weight_bytes = others + (self.weight_bytes - others) * block.active // count
+        scales = [
+            each * block.routed_scale for each in self._vector(block.expert_scales, [1.0] * count)
+        ]
+        biases = self._vector(block.biases, [0.0] * count)
+        routing = _core.Routing(block.active, block.sigmoid, block.normalize, biases, scales)
+        activation = _core.Activation[block.experts[0].activation]
+        return _core.Mixture(
+            before=self._norm(block.before),
+            router_norm=self._norm(block.router_norm, block.router_scales)
+            if block.router_norm
+            else None,
+            router=self.projection(*filter(None, (block.router, block.shared_gate))),
+            experts=_core.Experts(experts, activation, routing),
+            routed_after=self._optional_norm(block.routed_after),
+            shared=self._feed_forward(block.shared) if block.shared else None,
+            after=self._optional_norm(block.after),
+            scale=block.scale,
+        )
+
+    def _vector(self, part: Norm | Vector | None, absent: Sequence[float] = ()) -> list[float]:
+        return list(self._weights.vectors[part].ravel().tolist() if part else absent)
+
+    def projection(self, *parts: Linear) -> _core.Projection:
         return _core.Projection([self._linear(part) for part in parts])
 
     def _linear(self, part: Linear) -> _core.Linear:
@@ -86,8 +164,8 @@ class Assembly:
             adapter = _core.LowRank(*(pack(self._weights.processor, each, "f32") for each in term))
         return _core.Linear(matrix, self._bias(part), adapter)
 
-    def _norm(self, norm: Norm) -> _core.Norm:
-        weights = self._weights.vectors[norm].tolist() if norm.name else [1.0] * norm.size
+    def _norm(self, norm: Norm, scales: Vector | None = None) -> _core.Norm:
+        weights = self._vector(norm if norm.name else scales, [1.0] * norm.size)
         return _core.Norm([each * norm.gain for each in weights], self._bias(norm), norm.epsilon)
 
     def _optional_norm(self, norm: Norm | None) -> _core.Norm | None:

@@ -11,12 +11,24 @@ from foretell.backends.native.rope import Rope
 
 
 @dataclass(frozen=True)
+class Slice:
+    """Where an expert's matrix lies, in a checkpoint that stacks a layer's experts."""
+
+    stack: str  # the tensor, which is [expert, outputs, inputs]; gates and ups share one
+    index: int
+    count: int
+    role: str  # "gate", "up" or "down"
+
+
+@dataclass(frozen=True)
 class Linear:
     name: str
     outputs: int
     inputs: int
     bias: bool = False
     transposed: bool = False  # transformers stores it as [inputs, outputs]
+    precise: bool = False  # it stays as it is stored: a router's errors would choose other experts
+    expert: Slice | None = None
 
 
 @dataclass(frozen=True)
@@ -40,11 +52,15 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Scalar:
-    name: str
+class Vector:
+    """Any other small tensor."""
+
+    name: str  # of the tensor, not of a module
+    shape: tuple[int, ...] = (1,)
+    logarithmic: bool = False  # transformers stores log(-value)
 
 
-Part = Linear | Norm | Table | Scalar
+Part = Linear | Norm | Table | Vector
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +75,7 @@ class Block:
 
     def parts(self) -> Iterator[Part]:
         yield from (*self.inputs, self.output)
-        yield from (value for value in vars(self).values() if isinstance(value, Norm))
+        yield from (value for value in vars(self).values() if isinstance(value, Norm | Vector))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +96,32 @@ class Attention(Block):
     growth: float = 0.0
     growth_period: int = 1
     shared_layer: int | None = None  # it reads that layer's keys and values, and has none itself
+    gated: bool = False  # each query is followed by the logits of a gate on that head's output
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConv(Block):
+    """`inputs` give two gates and the values: second * convolution(first * values)."""
+
+    convolution: Vector  # [channel, 1, tap]
+    convolution_bias: Vector | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(Block):
+    """`inputs` give the queries, keys and values, then strengths and decays, and then gates."""
+
+    convolution: Vector  # [channel, 1, tap]
+    key_heads: int
+    key_dim: int
+    decay_rates: Vector  # for each value head, as are the biases
+    decay_biases: Vector
+    norm: Norm  # of a value head
+    tiled: bool = False  # value heads take the key heads in turn, rather than in runs
+    order: tuple[int, ...] = ()  # if `inputs` give another order: where each value lies
+
+
+Mixer = Attention | ShortConv | DeltaNet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,15 +132,42 @@ class FeedForward(Block):
     side_offset: int | None = None  # or the side input, from this value on, is what it gates
 
 
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """x += scale * after(routed_after(experts(before(x))) + gate * shared(x))"""
+
+    before: Norm
+    router: Linear
+    router_norm: Norm | None = None  # in place of `before`, for the router,
+    router_scales: Vector | None = None  # with these as its weights
+    experts: tuple[FeedForward, ...]  # gated, and with no norms
+    active: int
+    sigmoid: bool = False  # of each logit, rather than a softmax over them
+    normalize: bool = True  # the chosen experts' weights to a sum of 1
+    biases: Vector | None = None  # added to the scores for choosing, and not to the weights
+    expert_scales: Vector | None = None
+    routed_scale: float = 1.0
+    routed_after: Norm | None = None
+    shared: FeedForward | None = None
+    shared_gate: Linear | None = None  # to one logit
+    after: Norm | None = None
+    scale: float = 1.0
+
+    def parts(self) -> Iterator[Part]:
+        yield from (value for value in vars(self).values() if isinstance(value, Part))
+        for block in (*self.experts, self.shared):
+            yield from block.parts() if block else ()
+
+
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention
-    feed_forward: FeedForward
+    mixer: Mixer
+    feed_forward: FeedForward | Mixture
     side_gate: FeedForward | None = None  # a last block, which reads the side input
-    scale: Scalar | None = None  # of the whole residual, at the layer's end
+    scale: Vector | None = None  # of the whole residual, at the layer's end
 
     @property
-    def feed_forwards(self) -> list[FeedForward]:
+    def feed_forwards(self) -> list[FeedForward | Mixture]:
         return [self.feed_forward, self.side_gate] if self.side_gate else [self.feed_forward]
 
 
@@ -137,5 +206,53 @@ class Description:
         return list(dict.fromkeys(part for part in parts if part and part.name))
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """(outputs, inputs) of every linear module."""
-        return {p.name: (p.outputs, p.inputs) for p in self.parts() if isinstance(p, Linear)}
+        """(outputs, inputs) of every linear module. Experts are not such modules."""
+        linears = (part for part in self.parts() if isinstance(part, Linear) and not part.expert)
+        return {part.name: (part.outputs, part.inputs) for part in linears}
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """A trained draft head. From a token and the hidden state before it, it guesses the next token,
+    and gives a hidden state of its own to go on from."""
+
+    body: Description
+    taps: tuple[int, ...]  # the target's hidden states that it reads, as `forward` counts them
+    width: int  # of the target's hidden states
+    tap_norms: tuple[Norm, ...] = ()  # one for each tap, or one for all of them together
+    fuse: Linear | None = None  # the taps into one state
+    embedding_norm: Norm | None = None
+    state_norm: Norm | None = None
+    # [embedding, state] into the residual. Without it the first mixer reads that pair, and the
+    # residual is the state, taken after `state_norm` if `normed_residual`.
+    join: Linear | None = None
+    normed_residual: bool = False
+    normed_output: bool = True  # its own state is taken after its final norm
+    widen: Linear | None = None  # its own state, to the target's width
+    own_embeddings: bool = False  # rather than the target's
+    own_output: bool = True  # rather than the target's output layer
+    token_offsets: str | None = None  # a tensor: each output's token, less its index
+    # Only the tokens of the best clusters may be guessed. `cluster_tokens` is a tensor.
+    clusters: Linear | None = None
+    cluster_tokens: str | None = None
+    best_clusters: int = 0
+
+    def parts(self) -> list[Part]:
+        borrowed = {
+            self.body.embeddings: not self.own_embeddings,
+            self.body.head: not self.own_output,
+        }
+        own = [value for value in vars(self).values() if isinstance(value, Linear | Norm)]
+        return [
+            *(
+                p
+                for p in self.body.parts()
+                if not (isinstance(p, Linear | Table) and borrowed.get(p))
+            ),
+            *self.tap_norms,
+            *own,
+        ]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from foretell.backends.native import hybrids, mixtures
 from foretell.backends.native.description import (
     Attention,
     Description,
@@ -11,7 +12,6 @@ from foretell.backends.native.description import (
     Layer,
     Linear,
     Norm,
-    Scalar,
     SideInput,
     Table,
 )
@@ -115,7 +115,7 @@ def olmo3(model: Parts) -> Description:
     return model.decoder(lambda at: _olmo_layer(at, at.window()))
 
 
-def _gemma_layer(at: Parts, widen: int = 1, **changes: Any) -> Layer:
+def gemma_layer(at: Parts, widen: int = 1, **changes: Any) -> Layer:
     after = at.norm("post_attention_layernorm")
     mixer = at.attention(bias=at.config.attention_bias, window=at.window(), after=after, **changes)
     before, after = (at.norm(f"{when}_feedforward_layernorm") for when in ("pre", "post"))
@@ -133,7 +133,7 @@ def gemma2(model: Parts) -> Description:
     scale, cap = model.config.query_pre_attn_scalar**-0.5, model.config.attn_logit_softcapping
     return _gemma(
         replace(model, norm_offset=1.0),
-        lambda at: _gemma_layer(at, score_scale=scale, score_cap=cap or 0.0),
+        lambda at: gemma_layer(at, score_scale=scale, score_cap=cap or 0.0),
     )
 
 
@@ -142,14 +142,12 @@ def gemma3(model: Parts) -> Description:
     scale = model.config.query_pre_attn_scalar**-0.5
     return _gemma(
         replace(model, norm_offset=1.0),
-        lambda at: _gemma_layer(at, score_scale=scale, **at.qk_norms()),
+        lambda at: gemma_layer(at, score_scale=scale, **at.qk_norms()),
     )
 
 
 def gemma4(model: Parts) -> Description:
     config = model.config
-    if config.enable_moe_block:
-        raise UnimplementedError("enable_moe_block")
     owners = config.layer_types[: model.layer_count - config.num_kv_shared_layers]
     last_owner = {kind: index for index, kind in enumerate(owners)}
 
@@ -157,14 +155,17 @@ def gemma4(model: Parts) -> Description:
         shares = at.index >= len(owners)
         widen = 2 if shares and config.use_double_wide_mlp else 1
         norms = {**at.qk_norms(), "value_norm": at.norm(None, at.head_dim)}
-        usual = _gemma_layer(at, widen, score_scale=1.0, **norms)
-        mixer, (queries, keys, _) = usual.mixer, usual.mixer.inputs
+        usual = gemma_layer(at, widen, score_scale=1.0, **norms)
+        mixer, dense, (queries, keys, _) = usual.mixer, usual.feed_forward, usual.mixer.inputs
+        assert isinstance(mixer, Attention)
+        assert isinstance(dense, FeedForward)
         if shares:
             owner = last_owner[at.layer_type]
             mixer = replace(mixer, inputs=(queries,), key_norm=None, shared_layer=owner)
         elif config.attention_k_eq_v and at.layer_type == FULL:
             mixer = replace(mixer, inputs=(queries, keys, keys))
-        return replace(usual, mixer=mixer, scale=Scalar(f"{at.prefix}.layer_scalar"))
+        feed_forward = mixtures.gemma4_mixture(at, dense) if config.enable_moe_block else dense
+        return Layer(mixer, feed_forward, scale=at.vector("layer_scalar"))
 
     unused = frozenset(
         f"model.layers.{index}.self_attn.{name}"
@@ -256,18 +257,27 @@ FAMILIES: Mapping[str, Callable[[Parts], Description]] = {
     "gemma4_text": gemma4,
     "gpt2": gpt2,
     "granite": granite,
+    "granitemoe": mixtures.granitemoe,
+    "lfm2": hybrids.lfm2,
+    "lfm2_moe": hybrids.lfm2,
     "llama": llama,
     "ministral": ministral,
     "ministral3": ministral3,
     "mistral": mistral,
+    "mixtral": mixtures.mixtral,
     "olmo2": olmo2,
     "olmo3": olmo3,
+    "olmoe": mixtures.olmoe,
     "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "qwen3_5_moe_text": hybrids.qwen3_5,
+    "qwen3_5_text": hybrids.qwen3_5,
+    "qwen3_moe": mixtures.qwen3_moe,
+    "qwen3_next": hybrids.qwen3_5,
     "smollm3": smollm3,
 }
-MULTIMODAL = ("gemma3", "gemma4", "mistral3")  # their text models are run
+MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")  # run as text models
 HEADS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 

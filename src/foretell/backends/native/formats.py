@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-from foretell.backends.native.description import Description, Linear, Part, Table
+from foretell.backends.native.description import Description, Linear, Mixture, Part, Table
 from foretell.backends.native.source import WeightSource
 
 log = logging.getLogger("foretell")
@@ -37,7 +37,9 @@ Formats = Mapping[Linear | Table, str]
 
 def stored_format(source: WeightSource, parts: Sequence[Part]) -> str:
     """A format that holds every matrix exactly."""
-    formats = {source.format_of(part) for part in parts if isinstance(part, Linear)}
+    formats = {
+        source.format_of(part) for part in parts if isinstance(part, Linear) and not part.precise
+    }
     if not formats.issubset(FLOATS):
         return STORED
     return formats.pop() if len(formats) == 1 else "f32"
@@ -53,9 +55,10 @@ def formats_for(
     mix, formats = _q4_mix(description) if format == "q4" else {}, {}
     for part in parts:
         if isinstance(part, Linear | Table):
-            if format == "q4" and part != description.positions:
+            is_kept = part.precise if isinstance(part, Linear) else part == description.positions
+            if format == "q4" and not is_kept:
                 formats[part] = mix.get(part, "q4k")
-            elif format == STORED or isinstance(part, Table):
+            elif format == STORED or is_kept or isinstance(part, Table):
                 formats[part] = stored(part) if stored(part) in _BITS else _WIDER
             else:
                 formats[part] = format
@@ -65,14 +68,16 @@ def formats_for(
 def _q4_mix(description: Description) -> Formats:
     """The matrices that get more than four bits: those whose errors reach the output most directly.
 
-    Keys and values that several heads share are small, so their extra bits cost little.
+    Keys and values that several heads share are small, which leaves bits for the output too.
     """
     mix: dict[Linear | Table, str] = {description.head: "q6k"}
-    for layer in description.layers:
-        mix[layer.feed_forward.output] = "q5k"
-        match layer.mixer.inputs:
+    for block in (layer.feed_forward for layer in description.layers):
+        blocks = (*block.experts, block.shared) if isinstance(block, Mixture) else (block,)
+        mix |= {each.output: "q5k" for each in blocks if each}
+    for mixer in description.attentions:
+        match mixer.inputs:
             case (queries, keys, values) if 2 * values.outputs <= queries.outputs:
-                mix |= {keys: "q5k", values: "q6k"}
+                mix |= {keys: "q5k", values: "q6k", mixer.output: "q5k"}
             case (_, _, values):
                 mix[values] = "q5k"
     return mix

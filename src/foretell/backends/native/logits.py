@@ -1,6 +1,6 @@
 """Sampling from logits in host memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -22,11 +22,11 @@ def _apply(edit: Edit | None, row: Floats) -> None:
 
 class NativeLogits:
     def __init__(
-        self, processor: _core.Processor, values: Floats, hidden: Floats | None = None
+        self, processor: _core.Processor, values: Floats, hidden: Mapping[int, Floats] | None = None
     ) -> None:
         self._processor = processor
         self.values = values  # [row, token]
-        self.hidden = hidden  # [tap, node, value], for all of the step's nodes
+        self.hidden = hidden or {}
 
     def rank(self, rows: Sequence[int], draws: Sequence[Draw], count: int) -> list[Ranking]:
         return [

@@ -8,7 +8,7 @@ from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.machine import check_memory, default_threads, free_memory
 from foretell.backends.native import _core
 from foretell.backends.native.assembly import Assembly
-from foretell.backends.native.description import Description
+from foretell.backends.native.description import DeltaNet, Description, Part
 from foretell.backends.native.families import describe
 from foretell.backends.native.formats import (
     formats_for,
@@ -23,6 +23,7 @@ from foretell.backends.native.weights import Weights, shared_table
 from foretell.checkpoints.adapter import NO_CHANGES, Adapter, Changes, LowRank
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
+from foretell.checkpoints.names import report_unused
 from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Step
@@ -38,6 +39,14 @@ def new_processor(threads: int | None = None) -> Processor:
         return Processor(chosen, threads or default_threads())
 
 
+def open_source(
+    checkpoint: Checkpoint | GgufCheckpoint, description: Description, parts: list[Part]
+) -> WeightSource:
+    if isinstance(checkpoint, Checkpoint):
+        return SafetensorsSource(checkpoint, description, parts)
+    return GgufSource(checkpoint, description, parts)
+
+
 class NativeModel:
     backend = "native"
     device = "cpu"
@@ -46,13 +55,14 @@ class NativeModel:
     def __init__(
         self, weights: Weights, layers: Sequence[int], terms: Mapping[str, LowRank]
     ) -> None:
-        assembly = Assembly(weights, layers, terms)
+        self.assembly = assembly = Assembly(weights, layers, terms)
         self.weights = weights
         self.vocab_size = weights.description.head.outputs
         self.context = min(weights.description.context, _core.LONGEST_SEQUENCE)
         self.weight_bytes = assembly.weight_bytes
         self._decoder = assembly.decoder
         self._terms = terms
+        self.is_recurrent = len(weights.description.attentions) < len(weights.description.layers)
 
     @staticmethod
     def load(
@@ -77,11 +87,8 @@ class NativeModel:
                 memory_needed(formats_for(description, parts, format or stored, lambda _: stored)),
             )
         with explained(f"cannot load {name}"):
-            source: WeightSource = (
-                SafetensorsSource(checkpoint, description, parts)
-                if isinstance(checkpoint, Checkpoint)
-                else GgufSource(checkpoint, description, parts)
-            )
+            source = open_source(checkpoint, description, parts)
+            report_unused(name, source.unused(description))
             formats = formats_for(
                 description, parts, format or stored_format(source, parts), source.format_of
             )
@@ -109,8 +116,6 @@ class NativeModel:
         return self._decoder.new_cache()
 
     def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> list[NativeLogits]:
-        """`taps` are layers whose incoming hidden states are wanted; one past the last layer is the
-        final norm's output. This is how transformers counts its `hidden_states`."""
         weights, description = self.weights, self.weights.description
         tokens = [token for step in steps for token in step.tree.tokens]
         hidden = weights.look_up(description.embeddings, tokens)
@@ -125,7 +130,7 @@ class NativeModel:
             NativeLogits(
                 weights.processor,
                 logits[scored - step.scored : scored],
-                tapped[:, nodes - len(step.tree) : nodes],
+                dict(zip(taps, tapped[:, nodes - len(step.tree) : nodes], strict=True)),
             )
             for step, scored, nodes in zip(steps, scored_ends, node_ends, strict=True)
         ]
@@ -140,7 +145,7 @@ def _positions(steps: Sequence[Step]) -> list[int]:
 
 
 def _kept(name: str, description: Description, layers: LayerChoice) -> list[int]:
-    shares = any(layer.mixer.shared_layer is not None for layer in description.layers)
+    shares = any(mixer.shared_layer is not None for mixer in description.attentions)
     if shares and layers != ALL_LAYERS:
         raise ForetellError(f"the layers of {name} share keys and values, so none can be skipped")
     return layers.among(len(description.layers))
@@ -150,6 +155,13 @@ def _changes(name: str, description: Description, adapter: Adapter | None) -> Ch
     if adapter is None:
         return NO_CHANGES
     changes = adapter.fit(name, description.linear_shapes(), description.unused)
+    tiled = (
+        each.mixer
+        for each in description.layers
+        if isinstance(each.mixer, DeltaNet) and each.mixer.tiled
+    )
+    if any(part.name in changes.terms for mixer in tiled for part in mixer.parts()):
+        raise ForetellError(f"{adapter.name} changes heads that the GGUF file {name} has reordered")
     if description.tied and description.head.name in changes.weights:  # as happens in PEFT
         tied = {description.embeddings.name: changes.weights[description.head.name]}
         return changes._replace(weights={**changes.weights, **tied})

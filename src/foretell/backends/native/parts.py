@@ -1,6 +1,6 @@
 """The parts that Llama has, sized by a config. A family says only where it differs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +13,17 @@ from foretell.backends.native.description import (
     FeedForward,
     Layer,
     Linear,
+    Mixture,
     Norm,
+    Slice,
     Table,
+    Vector,
 )
 from foretell.core import checks
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-_MOST_LAYERS = 4096
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_MOST_LAYERS = _MOST_EXPERTS = 4096
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], "silu"),
     **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
@@ -38,6 +42,7 @@ class Parts:
     config: Any  # of transformers
     wanted_context: int | None = None  # the user's, if there is one
     norm_offset: float = 0.0
+    epsilon_field: str = "rms_norm_eps"
     prefix: str = "model"
     index: int = 0
 
@@ -104,9 +109,12 @@ class Parts:
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         return Linear(f"{self.prefix}.{name}", outputs, inputs, bool(bias))
 
+    def vector(self, name: str) -> Vector:
+        return Vector(f"{self.prefix}.{name}")
+
     def norm(self, name: str | None, size: int | None = None) -> Norm:
         path = name and f"{self.prefix}.{name}"
-        epsilon = float(self.config.rms_norm_eps)
+        epsilon = float(getattr(self.config, self.epsilon_field))
         return Norm(path, size or self.hidden, epsilon, offset=self.norm_offset)
 
     def attention(
@@ -153,11 +161,63 @@ class Parts:
         )
         return replace(usual, **changes)
 
+    def gated_mlp(
+        self, name: str, inner: int, words: Sequence[str] = PROJECTIONS, act: str = "hidden_act"
+    ) -> FeedForward:
+        """With no norm. `words` name the gate, up and down projections within the module `name`."""
+        gate, up, down = (f"{name}.{word}" for word in words)
+        return FeedForward(
+            before=None,
+            inputs=tuple(self.linear(each, inner, self.hidden) for each in (gate, up)),
+            output=self.linear(down, self.hidden, inner),
+            activation=self.activation(act) if act else "silu",
+        )
+
+    def mixture(
+        self,
+        name: str,
+        router: str,
+        count: int,
+        inner: int,
+        *,
+        words: Sequence[str] = PROJECTIONS,
+        stacks: Sequence[str] = (),
+        act: str = "hidden_act",
+        **changes: Any,
+    ) -> Mixture:
+        """`name` is the experts' module. `stacks` are the tensors of all gates and ups, and of all
+        downs, if they have unusual names."""
+        upper, lower = (
+            f"{self.prefix}.{each}"
+            for each in stacks or (f"{name}.gate_up_proj", f"{name}.down_proj")
+        )
+
+        def expert(index: int) -> FeedForward:
+            own = self.gated_mlp(f"{name}.{index}", inner, words, act)
+            gate, up, down = (
+                replace(part, expert=Slice(lower if role == "down" else upper, index, count, role))
+                for part, role in zip(
+                    (*own.inputs, own.output), ("gate", "up", "down"), strict=True
+                )
+            )
+            return replace(own, inputs=(gate, up), output=down)
+
+        return Mixture(
+            before=changes.pop("before", None) or self.norm("post_attention_layernorm"),
+            router=replace(self.linear(router, count, self.hidden), precise=True),
+            experts=tuple(
+                map(expert, range(checks.integer("the experts", count, 1, _MOST_EXPERTS)))
+            ),
+            active=changes.pop("active", None) or self.size("num_experts_per_tok"),
+            **changes,
+        )
+
     def decoder(
         self, layer: Callable[["Parts"], Layer], embedding_scale: float = 1.0, **changes: Any
     ) -> Description:
         layers = tuple(layer(self.of_layer(index)) for index in range(self.layer_count))
-        contexts = [each.mixer.rope.context for each in layers if each.mixer.rope]
+        mixers = (each.mixer for each in layers if isinstance(each.mixer, Attention))
+        contexts = [mixer.rope.context for mixer in mixers if mixer.rope]
         vocabulary = self.size("vocab_size")
         usual = Description(
             embeddings=Table("model.embed_tokens", vocabulary, self.hidden, embedding_scale),

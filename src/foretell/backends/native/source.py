@@ -5,10 +5,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from foretell.backends.native.description import Description, Linear, Norm, Part, Scalar, Table
+from foretell.backends.native.description import Description, Linear, Norm, Part, Table, Vector
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.file import Blocks
-from foretell.checkpoints.names import bare, report_unused
+from foretell.checkpoints.names import bare
 from foretell.core.errors import UnsupportedModelError
 from foretell.core.sampling import Floats
 
@@ -20,13 +20,16 @@ class WeightSource(Protocol):
     def tied(self) -> bool:
         """Whether the head and the embeddings are stored as one matrix."""
 
+    def unused(self, description: Description) -> list[str]:
+        """The tensors for which the description has no place."""
+
     def format_of(self, part: Linear | Table) -> str:
         """The format in which it is stored, such as "bf16" or "Q4_K"."""
 
     def matrix(self, part: Linear | Table) -> NDArray[Any] | Blocks:
         """[outputs, inputs], or [rows, width]. It may be a view of a file."""
 
-    def weights(self, part: Norm | Scalar) -> Floats:
+    def weights(self, part: Norm | Vector) -> Floats:
         """As they are to be applied: with any offset added."""
 
     def bias(self, part: Linear | Norm) -> Floats: ...
@@ -43,8 +46,23 @@ def _shapes(part: Part) -> dict[str, tuple[int, ...]]:
             return dict.fromkeys([weight, bias] if part.centered else [weight], (size,))
         case Table(_, rows, width):
             return {weight: (rows, width)}
-        case Scalar(name):
-            return {name: (1,)}
+        case Vector(name, shape):
+            return {name: shape}
+
+
+def stacked_shape(part: Linear, *, paired: bool = True) -> tuple[int, ...]:
+    """Of the tensor that holds all of a layer's experts. If `paired`, gates and ups share one."""
+    assert part.expert
+    halves = 2 if paired and part.expert.role != "down" else 1
+    return (part.expert.count, halves * part.outputs, part.inputs)
+
+
+def unstacked(part: Linear | Table, stored: NDArray[Any]) -> NDArray[Any]:
+    """An expert's own rows of a stack. Any other matrix is as it was."""
+    if stored.ndim == 2 or not isinstance(part, Linear) or not part.expert:
+        return stored
+    rows: NDArray[Any] = stored[part.expert.index]
+    return rows[-part.outputs :] if part.expert.role == "up" else rows[: part.outputs]
 
 
 class SafetensorsSource:
@@ -59,7 +77,7 @@ class SafetensorsSource:
         if self.tied:
             self._stored |= dict.fromkeys(pair, held[0])
 
-        for name, shape in (item for part in parts for item in _shapes(part).items()):
+        for name, shape in (item for part in parts for item in self._shapes(part).items()):
             stored = self._stored.get(bare(name), name)
             tensors.require(stored, shape)
             if (dtype := tensors.dtypes[stored]) not in ("F32", "F16", "BF16"):
@@ -67,20 +85,24 @@ class SafetensorsSource:
                     f"the native back end does not read {dtype}, "
                     f"in which {checkpoint.name} stores {stored}"
                 )
-        known = {bare(name) for part in description.parts() for name in _shapes(part)}
+
+    def unused(self, description: Description) -> list[str]:
+        known = {bare(name) for part in description.parts() for name in self._shapes(part)}
         idle = tuple(f"{bare(module)}." for module in description.unused)
-        unknown = (name for name in tensors.shapes if bare(name) not in known)
-        report_unused(checkpoint.name, [n for n in unknown if not bare(n).startswith(idle)])
+        unknown = (name for name in self._tensors.shapes if bare(name) not in known)
+        return [name for name in unknown if not bare(name).startswith(idle)]
 
     def format_of(self, part: Linear | Table) -> str:
         return self._tensors.dtypes[self._name(part, 0)].lower()
 
     def matrix(self, part: Linear | Table) -> NDArray[Any]:
-        stored = self._tensors.read(self._name(part, 0))
+        stored = unstacked(part, self._tensors.read(self._name(part, 0)))
         return stored.T if isinstance(part, Linear) and part.transposed else stored
 
-    def weights(self, part: Norm | Scalar) -> Floats:
+    def weights(self, part: Norm | Vector) -> Floats:
         stored = self._tensors.read_floats(self._name(part, 0))
+        if isinstance(part, Vector) and part.logarithmic:
+            return -np.exp(stored)
         return (
             stored + np.float32(part.offset) if isinstance(part, Norm) and part.offset else stored
         )
@@ -89,4 +111,9 @@ class SafetensorsSource:
         return self._tensors.read_floats(self._name(part, 1))
 
     def _name(self, part: Part, index: int) -> str:
-        return self._stored[bare(list(_shapes(part))[index])]
+        return self._stored[bare(list(self._shapes(part))[index])]
+
+    def _shapes(self, part: Part) -> dict[str, tuple[int, ...]]:
+        if isinstance(part, Linear) and part.expert and bare(part.expert.stack) in self._stored:
+            return {part.expert.stack: stacked_shape(part)}
+        return _shapes(part)

@@ -9,7 +9,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from numpy.typing import NDArray
 
 from foretell.backends.native import _core
-from foretell.backends.native.description import Description, Linear, Norm, Part, Scalar, Table
+from foretell.backends.native.description import Description, Linear, Norm, Part, Table, Vector
 from foretell.backends.native.formats import FLOATS, Formats
 from foretell.backends.native.source import WeightSource
 from foretell.checkpoints.adapter import NO_CHANGES, Changes
@@ -60,12 +60,14 @@ class Weights:
         self.name = name
         self.description = description
         self.processor = processor
-        self.is_f32 = all(
-            each == "f32" for part, each in formats.items() if isinstance(part, Linear)
+        self.is_f32: bool = all(
+            each == "f32"
+            for part, each in formats.items()
+            if isinstance(part, Linear) and not part.precise
         )
         self._formats = formats
         self.matrices: dict[Linear, _core.Matrix] = {}
-        self.vectors: dict[Norm | Scalar, Floats] = {}
+        self.vectors: dict[Norm | Vector, Floats] = {}
         self.biases: dict[Linear | Norm, Floats] = {}
         self._tables: dict[Table, NDArray[Any] | _core.Matrix] = {}
         for part in tqdm(parts, f"Loading {name}", leave=False, disable=None):

@@ -1,7 +1,8 @@
 """Sampling on the device that holds the logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 import torch
 
@@ -53,6 +54,8 @@ def _at_least(values: torch.Tensor, floor: torch.Tensor) -> torch.Tensor:
 
 
 class TorchLogits:
+    hidden: Mapping[int, Floats] = MappingProxyType({})
+
     """The draws of one call share their sampling settings."""
 
     def __init__(self, values: torch.Tensor) -> None:

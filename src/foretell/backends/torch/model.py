@@ -9,15 +9,19 @@ import torch
 
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.machine import free_memory
+from foretell.backends.torch import probes
 from foretell.backends.torch.cache import TorchCache, Usage
 from foretell.backends.torch.logits import TorchLogits
 from foretell.backends.torch.masks import as_masks, lay_out, windows_of
-from foretell.backends.torch.probes import check_rollback, runs_trees
+from foretell.backends.torch.state_cache import StateCache
 from foretell.backends.torch.variants import variant
 from foretell.checkpoints.adapter import Adapter
+from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Cache, Step
 from foretell.core.tree import Tree
 
+_STATE_NAMES = ("cache_params", "state")
+_CACHE_NAMES = ("cache", *_STATE_NAMES, "past_key_values")
 _UNBOUNDED_CONTEXT = 32_768  # for a model whose config names no limit
 
 
@@ -51,14 +55,17 @@ class TorchModel:
         self.device = str(self.embeddings.device)
         self._arguments = inspect.signature(self.module.forward).parameters
         # transformers is renaming this argument, and warns at the old name where it has the new.
-        self._cache_argument = "cache" if "cache" in self._arguments else "past_key_values"
-
-        self.vocab_size = check_rollback(self, name, self.module.config)
+        self._cache_argument = next(
+            (n for n in _CACHE_NAMES if n in self._arguments), "past_key_values"
+        )
+        self._takes_chains = True  # after a recurrent state, rather than a token at a time
+        with explained(f"cannot run {name}"):
+            self._choose_cache()
         self.takes_trees = False
         masked = config._attn_implementation in ("sdpa", "eager")
-        if masked and self.windows and "position_ids" in self._arguments:
+        if masked and not self.is_recurrent and self.windows and "position_ids" in self._arguments:
             with suppress(Exception):  # a model that cannot take the mask fails in its own way
-                self.takes_trees = runs_trees(self, self.embeddings.dtype)
+                self.takes_trees = probes.runs_trees(self, self.embeddings.dtype)
         self._prepare()
 
     def sharing_weights(self, layers: LayerChoice, adapter: Adapter | None) -> Self:
@@ -77,15 +84,18 @@ class TorchModel:
         return torch.cuda.mem_get_info(device)[0] + pooled
 
     def new_cache(self) -> Cache:
-        return TorchCache(self._usage)
+        return StateCache(self._usage) if self.is_recurrent else TorchCache(self._usage)
 
     @torch.no_grad()
-    def forward(self, steps: Sequence[Step]) -> list[TorchLogits]:
+    def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> list[TorchLogits]:
         outputs = []
         for cache, tree, scored in steps:
-            assert isinstance(cache, TorchCache)
+            assert isinstance(cache, TorchCache | StateCache)
             try:
-                logits = self._run(cache, tree, max(1, scored))
+                if isinstance(cache, StateCache):
+                    logits = cache.run(self._advance, tree.tokens, max(1, scored))
+                else:
+                    logits = self._run(cache, tree, max(1, scored))
             except torch.OutOfMemoryError as error:
                 raise MemoryError from error
             finally:
@@ -94,6 +104,40 @@ class TorchModel:
         if not self.embeddings.is_cpu:  # or the policy would time the launches and not the work
             torch.accelerator.synchronize(self.embeddings.device)
         return outputs
+
+    def _choose_cache(self) -> None:
+        """Keys and values are cut back in place. Any other state is restored from a copy."""
+        has_state = self._cache_argument in _STATE_NAMES
+        self.is_recurrent = has_state or not probes.holds_only_keys(self.module.config)
+        expected = probes.first_logits(self, self.name)
+        self.vocab_size = len(expected)
+        if not self.is_recurrent and probes.rolls_back(self):
+            return
+        self.is_recurrent = True
+        for self._takes_chains in (True, False):
+            with suppress(RuntimeError, ValueError):
+                if probes.continues(self, expected, self.embeddings.dtype) and probes.rolls_back(
+                    self
+                ):
+                    return
+        raise ForetellError(
+            f"{self.name} keeps state outside its cache, which cannot be rolled back after a "
+            "wrong guess"
+        )
+
+    def _advance(self, state: Any, tokens: Sequence[int], scored: int) -> tuple[torch.Tensor, Any]:
+        rows, size = [], len(tokens) if self._takes_chains or state is None else 1
+        inputs = {"logits_to_keep": scored} if "logits_to_keep" in self._arguments else {}
+        for start in range(0, len(tokens), size):
+            ids = torch.tensor([tokens[start : start + size]], device=self.device)
+            outputs = self.module(
+                input_ids=ids, use_cache=True, **{self._cache_argument: state}, **inputs
+            )
+            state = next(
+                filter(lambda each: each is not None, map(outputs.get, _CACHE_NAMES)), None
+            )
+            rows.append(outputs.logits[0])
+        return torch.cat(rows), state
 
     def _prepare(self) -> None:
         """A subclass's own part of loading, once the model has been tried."""

@@ -8,7 +8,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from foretell.backends.torch.logits import TorchLogits
-from foretell.core.errors import ForetellError, explained
+from foretell.core.errors import ForetellError
 from foretell.core.protocols import Cache, Step
 from foretell.core.tree import Tree
 
@@ -43,25 +43,31 @@ def agree(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool
     return _close(first, second, max(1e-4, 8 * torch.finfo(dtype).eps))
 
 
-def check_rollback(model: _Runner, name: str, config: Any) -> int:
-    """Refuse a model with any state besides keys and values. Returns its vocabulary's size."""
-    refusal = ForetellError(
-        f"{name} keeps state other than keys and values, as recurrent and hybrid layers do, "
-        "which cannot be rolled back after a wrong guess"
-    )
-    with explained(f"cannot run {name}"):
-        kinds = {type(layer) for layer in DynamicCache(config=config).layers}
-        if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer, DummyLayer}:  # the last has none
-            raise refusal
-        cache = started(model)
-        before, _, after = (
-            _last_logits(model, cache, Tree.chain(tokens)) for tokens in (_TEXT, _DECOYS, _TEXT)
-        )
-    if not before.isfinite().all():
+def holds_only_keys(config: Any) -> bool:
+    """As far as its config tells."""
+    kinds = {type(layer) for layer in DynamicCache(config=config).layers}
+    return kinds <= {DynamicLayer, DynamicSlidingWindowLayer, DummyLayer}  # the last has none
+
+
+def first_logits(model: _Runner, name: str) -> torch.Tensor:
+    logits = _last_logits(model, model.new_cache(), Tree.chain(_PREFIX + _TEXT))
+    if not logits.isfinite().all():
         raise ForetellError(f"the logits of {name} are not numbers; its weights may be damaged")
-    if not cache.nbytes or not _close(before, after, 0.01):
-        raise refusal
-    return len(before)
+    return logits
+
+
+def rolls_back(model: _Runner) -> bool:
+    """Whether a wrong guess leaves no trace."""
+    cache = started(model)
+    before, _, after = (
+        _last_logits(model, cache, Tree.chain(tokens)) for tokens in (_TEXT, _DECOYS, _TEXT)
+    )
+    return bool(cache.nbytes) and _close(before, after, 0.01)
+
+
+def continues(model: _Runner, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether several tokens after a cached state give the `first_logits`."""
+    return agree(expected, _last_logits(model, started(model), Tree.chain(_TEXT)), dtype)
 
 
 def runs_trees(model: _Runner, dtype: torch.dtype) -> bool:

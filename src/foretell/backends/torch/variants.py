@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -78,5 +79,6 @@ def _keep_layers(module: Any, name: str, layers: LayerChoice) -> None:
             if hasattr(part, "layer_idx"):
                 part.layer_idx = index  # type: ignore[assignment]
     if layer_types := getattr(config, "layer_types", None):
-        config.layer_types = [layer_types[index] for index in kept]
+        with suppress(AttributeError):  # some configs derive them from the number of layers
+            config.layer_types = [layer_types[index] for index in kept]
     config.num_hidden_layers = len(kept)

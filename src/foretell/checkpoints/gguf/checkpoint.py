@@ -62,6 +62,11 @@ class GgufCheckpoint:
     def is_quantized(self) -> bool:
         return any(tensor.type not in file.FLOATS for tensor in self.tensors.values())
 
+    @property
+    def has_head(self) -> bool:
+        """Whether it holds a layer for multi-token prediction."""
+        return f"blk.{self.config.num_hidden_layers}.nextn.eh_proj.weight" in self.tensors
+
     def digest(self) -> str:
         return digest_of(self.paths, named=False)
 
@@ -74,11 +79,10 @@ class GgufCheckpoint:
                 f"{self.name} is one of {count} parts; their names must end as in "
                 f"-00001-of-{count:05}.gguf"
             )
-        if self.architecture not in ARCHITECTURES or fields.get("expert_count"):
-            experts = " with experts" * (self.architecture in ARCHITECTURES)
+        if self.architecture not in ARCHITECTURES:
             raise ForetellError(
-                f"{self.name} has the architecture {self.architecture!r}{experts}, which is not "
-                f"implemented for GGUF; these are: {', '.join(ARCHITECTURES)}"
+                f"{self.name} has the architecture {self.architecture!r}, which is not implemented "
+                f"for GGUF; these are: {', '.join(ARCHITECTURES)}"
             )
         if fields.get("rope.local.freq_base") or any(
             name.startswith("v.") for name in self.tensors

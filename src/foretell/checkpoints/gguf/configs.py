@@ -34,7 +34,8 @@ class Fields:
         self, key: str, default: Any = _REQUIRED, layer: int = 0, most: int = _MOST_SIZE
     ) -> int:
         value = self.get(key, default)
-        value = value[layer] if isinstance(value, list) else value
+        if isinstance(value, list):  # for each layer, and 0 where a layer has none
+            value = value[layer] or max(value)
         return checks.integer(f"{self.architecture}.{key}", value, 1, most)
 
     def vector(self, name: str) -> list[float]:
@@ -46,7 +47,11 @@ class Fields:
 
     @property
     def layers(self) -> int:
-        return self.size("block_count", most=len(self.tensors))
+        """Without those that only draft."""
+        count = self.size("block_count", most=len(self.tensors))
+        return count - checks.integer(
+            "nextn_predict_layers", self.get("nextn_predict_layers", 0), 0, count - 1
+        )
 
     @property
     def context(self) -> int:
@@ -120,7 +125,9 @@ def _usual(fields: Fields, model_type: str) -> Config:
     return {
         "model_type": model_type,
         "hidden_size": fields.size("embedding_length"),
-        "intermediate_size": fields.size("feed_forward_length"),
+        "intermediate_size": fields.size(
+            "feed_forward_length", fields.get("expert_feed_forward_length") or _REQUIRED
+        ),
         "num_hidden_layers": fields.layers,
         "num_attention_heads": heads,
         "num_key_value_heads": fields.size("attention.head_count_kv", heads),
@@ -130,6 +137,63 @@ def _usual(fields: Fields, model_type: str) -> Config:
         "rope_parameters": fields.rope(),
         "attention_bias": "blk.0.attn_q.bias" in fields.tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in fields.tensors,
+    }
+
+
+def _experts(fields: Fields, count_field: str = "num_experts") -> Config:
+    count = fields.size("expert_count")
+    stack = next(tensor for name, tensor in fields.tensors.items() if "ffn_down_exps.w" in name)
+    if stack.shape[0] != count:
+        raise ValueError(f"it claims {count} experts, and holds {stack.shape[0]}")
+    return {
+        count_field: count,
+        "num_experts_per_tok": fields.size("expert_used_count"),
+        "moe_intermediate_size": stack.shape[-1],
+    }
+
+
+def _llama(fields: Fields) -> Config:
+    """Mistral's and Mixtral's files have this architecture too."""
+    if not fields.get("expert_count"):
+        return _usual(fields, "llama")
+    return _usual(fields, "mixtral") | _experts(fields, "num_local_experts")
+
+
+def _layer_types(fields: Fields, kind: str, tensor: str) -> Config:
+    recurrent = (f"blk.{layer}.{tensor}.weight" in fields.tensors for layer in range(fields.layers))
+    return {"layer_types": [kind if each else _FULL for each in recurrent]}
+
+
+def _qwen3_5(fields: Fields, model_type: str) -> Config:
+    heads, share = (
+        fields.size("ssm.time_step_rank"),
+        fields.size("rope.dimension_count") / fields.head_dim,
+    )
+    config = _usual(fields, model_type) | _layer_types(fields, "linear_attention", "ssm_out")
+    if model_type != "qwen3_5_text":
+        shared = fields.size("expert_shared_feed_forward_length")
+        config |= _experts(fields) | {"shared_expert_intermediate_size": shared}
+    return config | {
+        "from_gguf": True,  # the converter rearranges the delta net's heads
+        "rope_parameters": fields.rope() | {"partial_rotary_factor": share},
+        "linear_conv_kernel_dim": fields.size("ssm.conv_kernel"),
+        "linear_num_key_heads": fields.size("ssm.group_count"),
+        "linear_key_head_dim": fields.size("ssm.state_size"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": fields.size("ssm.inner_size") // heads,
+    }
+
+
+def _lfm2(fields: Fields, model_type: str) -> Config:
+    config = _usual(fields, model_type) | _layer_types(fields, "conv", "shortconv.conv")
+    if model_type == "lfm2_moe":
+        config |= _experts(fields) | {
+            "num_dense_layers": fields.get("leading_dense_block_count", 0)
+        }
+    return config | {
+        "norm_eps": config["rms_norm_eps"],
+        "conv_L_cache": fields.size("shortconv.l_cache"),
+        "block_auto_adjust_ff_dim": False,
     }
 
 
@@ -153,12 +217,20 @@ def _ministral3(fields: Fields) -> Config:
 
 
 def _granite(fields: Fields) -> Config:
-    return _usual(fields, "granite") | {
-        "attention_multiplier": fields.get("attention.scale", fields.head_dim**-0.5),
-        "embedding_multiplier": fields.get("embedding_scale", 1.0),
-        "residual_multiplier": fields.get("residual_scale", 1.0),
-        "logits_scaling": fields.get("logit_scale", 1.0),
-    }
+    if fields.get("expert_shared_feed_forward_length"):
+        raise ForetellError("Granite's shared experts are not implemented")
+    has_experts = bool(fields.get("expert_count"))
+    config = _usual(fields, "granitemoe" if has_experts else "granite")
+    return (
+        config
+        | (_experts(fields, "num_local_experts") if has_experts else {})
+        | {
+            "attention_multiplier": fields.get("attention.scale", fields.head_dim**-0.5),
+            "embedding_multiplier": fields.get("embedding_scale", 1.0),
+            "residual_multiplier": fields.get("residual_scale", 1.0),
+            "logits_scaling": fields.get("logit_scale", 1.0),
+        }
+    )
 
 
 def _phi3(fields: Fields) -> Config:
@@ -207,6 +279,9 @@ def _gemma4(fields: Fields) -> Config:
         "rope_theta": ropes[_FULL]["rope_theta"],
         "partial_rotary_factor": divisors.count(1) / len(divisors),
     }
+    if fields.get("expert_count"):
+        config |= _experts(fields)
+        config |= {"enable_moe_block": True, "top_k_experts": config["num_experts_per_tok"]}
     table = fields.tensors.get("per_layer_token_embd.weight")
     last = fields.size("feed_forward_length", layer=-1)
     return config | {
@@ -242,16 +317,26 @@ ARCHITECTURES: Mapping[str, Callable[[Fields], Config]] = {
     "gemma4": _gemma4,
     "gpt2": _gpt2,
     "granite": _granite,
-    "llama": lambda fields: _usual(fields, "llama"),  # Mistral's files too
+    "granitemoe": _granite,
+    "lfm2": lambda fields: _lfm2(fields, "lfm2"),
+    "lfm2moe": lambda fields: _lfm2(fields, "lfm2_moe"),
+    "llama": _llama,
     "mistral3": _ministral3,
     "olmo2": _olmo,
+    "olmoe": lambda fields: _usual(fields, "olmoe") | _experts(fields),
     "phi3": _phi3,
     "qwen2": lambda fields: _usual(fields, "qwen2"),
     "qwen3": lambda fields: _usual(fields, "qwen3"),
+    "qwen35": lambda fields: _qwen3_5(fields, "qwen3_5_text"),
+    "qwen35moe": lambda fields: _qwen3_5(fields, "qwen3_5_moe_text"),
+    "qwen3moe": lambda fields: (
+        _usual(fields, "qwen3_moe") | _experts(fields) | {"norm_topk_prob": True}
+    ),
+    "qwen3next": lambda fields: _qwen3_5(fields, "qwen3_next"),
     "smollm3": lambda fields: _usual(fields, "smollm3"),
 }
 # The converter interleaves the two halves of each head of their queries and keys.
-PERMUTED = ("granite", "llama", "mistral3", "smollm3")
+PERMUTED = ("granite", "granitemoe", "llama", "mistral3", "smollm3")
 
 
 def config_of(fields: Fields) -> Config:

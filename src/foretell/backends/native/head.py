@@ -1,0 +1,197 @@
+"""A trained draft head behind the Model protocol."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from foretell.backends.machine import free_memory
+from foretell.backends.native import _core
+from foretell.backends.native.assembly import Assembly
+from foretell.backends.native.description import Attention, Description, Head, Linear, Norm
+from foretell.backends.native.formats import formats_for, log, stored_format
+from foretell.backends.native.head_cache import NativeHeadCache
+from foretell.backends.native.head_families import HEAD_FAMILIES, multi_token_prediction
+from foretell.backends.native.logits import NativeLogits
+from foretell.backends.native.model import NativeModel, open_source
+from foretell.backends.native.parts import UnimplementedError
+from foretell.backends.native.weights import Weights
+from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
+from foretell.checkpoints.heads import HeadCheckpoint
+from foretell.core.errors import ForetellError, explained
+from foretell.core.protocols import Logits, Step
+from foretell.core.sampling import Floats, Ids
+
+
+class NativeHead:
+    takes_trees = True
+    is_recurrent = False
+
+    def __init__(
+        self, checkpoint: Checkpoint | GgufCheckpoint, target: NativeModel, format: str | None
+    ) -> None:
+        """`checkpoint` is the head's own, or that of a target that holds one."""
+        with explained(f"cannot load {checkpoint.name} as a draft head"):
+            self._head = head = _describe(checkpoint, target.weights)
+            parts = head.parts()
+            source = open_source(checkpoint, head.body, parts)
+            format = format or stored_format(source, parts)
+            formats = formats_for(head.body, parts, format, source.format_of)
+            self._weights = Weights(
+                checkpoint.name, head.body, source, parts, target.weights.processor, formats
+            )
+            self.vocab_size, self.taps = target.vocab_size, head.taps
+            self._tokens = self._token_map(checkpoint)
+        self._target = target.weights
+        if not head.own_output:
+            self._weights.matrices[head.body.head] = self._target.matrices[head.body.head]
+        self._borrows = head.body.attentions[0].shared_layer is not None
+        layers = range(len(head.body.layers))
+        assembly = Assembly(self._weights, layers, {}, target.assembly if self._borrows else None)
+        self._decoder = assembly.decoder
+        linears = (head.fuse, head.join, head.widen, head.clusters)
+        self._projections = {each: assembly.projection(each) for each in linears if each}
+        self._state_bytes: dict[int, int] = {}  # by each cache's id
+        self.weight_bytes = assembly.weight_bytes
+        self.context = min(head.body.context, _core.LONGEST_SEQUENCE)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._decoder.cache_bytes + sum(self._state_bytes.copy().values())
+
+    def free_memory(self) -> int:
+        return free_memory()
+
+    def new_cache(self) -> NativeHeadCache:
+        keys = None if self._borrows else self._decoder.new_cache()
+        width = self._head.fuse.outputs if self._head.fuse else self._head.width
+        return NativeHeadCache(keys, self._states, 4 * width, self._state_bytes)
+
+    def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> list[NativeLogits]:
+        """A node past the target's last state goes on from its parent's, which must have run."""
+        head, caches = self._head, [s.cache for s in steps if isinstance(s.cache, NativeHeadCache)]
+        pairs = list(zip(caches, steps, strict=True))
+        states = np.array([row for cache, step in pairs for row in cache.inputs(step.tree.parents)])
+        embedded = self._weights if head.own_embeddings else self._target
+        tokens = [token for step in steps for token in step.tree.tokens]
+        embeddings = embedded.look_up(embedded.description.embeddings, tokens)
+        normed = self._normalize(head.state_norm, states)
+        both = np.hstack([self._normalize(head.embedding_norm, embeddings), normed])
+        if head.join:
+            residual, direct = self._project(head.join, both), None
+        else:
+            residual, direct = normed if head.normed_residual else states, both
+
+        # With nothing to score, a pass ends as soon as the keys and values are written.
+        tap = _core.SCORED_OUTPUT if head.normed_output else _core.BEFORE_NORM
+        wanted = [tap] if any(step.scored for step in steps) else []
+        batch = [(cache.attended, step.tree.parents, step.scored) for cache, step in pairs]
+        logits, tapped = self._decoder.forward(batch, residual, None, wanted, direct)
+
+        outputs = []
+        scored_ends = accumulate(step.scored for step in steps)
+        node_ends = accumulate(len(step.tree) for step in steps)
+        for (cache, step), scored, nodes in zip(pairs, scored_ends, node_ends, strict=True):
+            values, own = logits[scored - step.scored : scored], states[:0]
+            if step.scored:
+                own = tapped[0, nodes - step.scored : nodes]
+                values, own = self._over_vocabulary(values, own), self._project(head.widen, own)
+            cache.add_pending(step.tree.parents, own)
+            outputs.append(NativeLogits(self._weights.processor, values))
+        return outputs
+
+    def _states(self, logits: Logits, nodes: Sequence[int]) -> Floats:
+        head = self._head
+        tapped = np.hstack([logits.hidden[tap][nodes] for tap in head.taps])
+        if norms := head.tap_norms:
+            tapped = np.hstack([*map(self._normalize, norms, np.hsplit(tapped, len(norms)))])
+        return self._project(head.fuse, tapped)
+
+    def _over_vocabulary(self, logits: Floats, states: Floats) -> Floats:
+        """A token that the head cannot guess gets minus infinity."""
+        if self._tokens is None:
+            return logits
+        spread = np.full((len(logits), self.vocab_size), -np.inf, np.float32)
+        if not self._head.clusters:
+            spread[:, self._tokens] = logits
+            return spread
+        scores = self._project(self._head.clusters, states)
+        best = np.argpartition(-scores, self._head.best_clusters - 1)[:, : self._head.best_clusters]
+        tokens = self._tokens.reshape(scores.shape[1], -1)[best].reshape(len(logits), -1)
+        np.put_along_axis(spread, tokens, np.take_along_axis(logits, tokens, 1), 1)
+        return spread
+
+    def _token_map(self, checkpoint: Checkpoint | GgufCheckpoint) -> Ids | None:
+        head, outputs = self._head, self._head.body.head.outputs
+        name = head.token_offsets or head.cluster_tokens
+        if not name or not isinstance(checkpoint, Checkpoint):
+            return None
+        checkpoint.tensors.require(name, (outputs,))
+        tokens = checkpoint.tensors.read(name, integers=True).astype(np.int64)
+        tokens += np.arange(outputs) if head.token_offsets else 0
+        if tokens.min() < 0 or tokens.max() >= self.vocab_size:
+            raise ForetellError(f"{name} of {checkpoint.name} points outside the vocabulary")
+        return tokens
+
+    def _project(self, part: Linear | None, rows: Floats) -> Floats:
+        return self._projections[part].apply(self._weights.processor, rows) if part else rows
+
+    def _normalize(self, norm: Norm | None, rows: Floats) -> Floats:
+        if norm is None:
+            return rows
+        squares = np.square(rows).mean(-1, keepdims=True)
+        normed: Floats = rows / np.sqrt(squares + norm.epsilon) * self._weights.vectors[norm]
+        return normed
+
+
+def holds_head(checkpoint: Checkpoint | GgufCheckpoint) -> bool:
+    """Whether a target has a layer for multi-token prediction, of a kind that is implemented."""
+    return (
+        checkpoint.config.model_type.startswith(("qwen3_5", "qwen3_next")) and checkpoint.has_head
+    )
+
+
+def _describe(checkpoint: Checkpoint | GgufCheckpoint, target: Weights) -> Head:
+    described = target.description
+    if not isinstance(checkpoint, HeadCheckpoint):
+        if not holds_head(checkpoint):
+            raise ForetellError(f"{checkpoint.name} holds no head for multi-token prediction")
+        return multi_token_prediction(checkpoint.config.get_text_config(), described)
+    if checkpoint.kind not in HEAD_FAMILIES:
+        raise ForetellError(
+            f"{checkpoint.name} is a {checkpoint.kind} head, which is not implemented"
+        )
+    trained_for = checkpoint.target or "another model"
+    refusal = f"{checkpoint.name} is a head for {trained_for}, not for {target.name}"
+    has_both = len({bool(mixer.window) for mixer in described.attentions}) == 2
+    if checkpoint.kind == "gemma4_assistant" and not has_both:
+        raise ForetellError(f"{refusal}: it reads the keys and values of a Gemma 4")
+    try:
+        head = HEAD_FAMILIES[checkpoint.kind](checkpoint, described)
+    except UnimplementedError as missing:
+        raise ForetellError(f"{checkpoint.name} uses {missing}, which is not implemented") from None
+    if difference := _difference(head, described):
+        raise ForetellError(f"{refusal}: {difference}")
+    if checkpoint.target and Path(checkpoint.target).name.lower() not in target.name.lower():
+        log.warning(
+            "%s was trained to follow %s, not %s", checkpoint.name, trained_for, target.name
+        )
+    return head if head.own_output else replace(head, body=replace(head.body, head=described.head))
+
+
+def _difference(head: Head, target: Description) -> str | None:
+    if head.width != target.embeddings.width:
+        return f"it reads hidden states of {head.width} values, not {target.embeddings.width}"
+    if head.body.embeddings.rows != target.head.outputs:
+        return f"it knows {head.body.embeddings.rows} tokens, not {target.head.outputs}"
+    if max(head.taps) > len(target.layers):
+        return f"it reads the layers {list(head.taps)}, and there are {len(target.layers)}"
+    for own in head.body.attentions:
+        lent = own if own.shared_layer is None else target.layers[own.shared_layer].mixer
+        assert isinstance(lent, Attention)
+        if (own.kv_heads, own.head_dim, own.window) != (lent.kv_heads, lent.head_dim, lent.window):
+            return "its attention does not fit the target's keys and values"
+    return None

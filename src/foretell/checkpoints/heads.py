@@ -1,0 +1,40 @@
+"""A trained draft head in a folder of its own. It has no tokenizer, and cannot run alone."""
+
+from typing import Any
+
+from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.names import bare
+from foretell.core.errors import ForetellError
+
+
+def head_kind(folder: Folder) -> str | None:
+    """None if the folder holds anything but a head."""
+    stored = folder.read_json("config.json") if folder.holds("config.json") else {}
+    if kind := stored.get("speculators_model_type"):
+        return str(kind)
+    if stored.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
+        return "gemma4_assistant"
+    is_eagle = "draft_vocab_size" in stored or "eagle3" in str(stored.get("architectures")).lower()
+    return "eagle3" if is_eagle else None
+
+
+def refuse_head(folder: Folder) -> None:
+    if head_kind(folder):
+        raise ForetellError(f"{folder.name} is a draft head: give it as `draft`, with its model")
+
+
+class HeadCheckpoint(Checkpoint):
+    def __init__(self, folder: Folder) -> None:
+        self.kind = head_kind(folder)
+        self.settings = folder.read_json("config.json")
+        super().__init__(folder, self.settings.get("transformer_layer_config"))
+
+    @property
+    def target(self) -> Any:
+        """The name of the model that it was trained for, if it says."""
+        verifier = (self.settings.get("speculators_config") or {}).get("verifier") or {}
+        return verifier.get("name_or_path")
+
+    def holds(self, tensor: str) -> bool:
+        return any(bare(name) == tensor for name in self.tensors.shapes)
