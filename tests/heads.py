@@ -75,7 +75,7 @@ class Assistant:
         self.built = tiny.model("gemma4_text", **families.FAMILIES["gemma4_text"])
         self.target, self.draft = tiny.save(self.built, folder / "target"), str(folder / "head")
         own = {
-            "hidden_size": 36, "num_hidden_layers": 2, 
+            "hidden_size": 36, "num_hidden_layers": 2,
             "layer_types": [families.SLIDING, families.FULL],
             "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0,
         }  # fmt: skip

@@ -15,6 +15,7 @@ from huggingface_hub import constants
 import foretell
 from foretell import ForetellError
 from foretell.api.models import Source
+from foretell.cli.pull import pull
 
 import tiny
 
@@ -138,6 +139,13 @@ def test_an_automatic_draft_is_announced_and_never_waited_for(hub, target, monke
     hub.mood = "well"
     assert foretell.load(target).draft == f"{NAME}+lookup"
     assert f"Downloading {NAME} (0.2 GB)" in caplog.text
+
+
+def test_pull_fetches_a_model_and_its_draft_for_use_offline(hub, monkeypatch):
+    monkeypatch.setattr(Source, "draft_candidates", lambda _: [("someone/draft", 1e8)])
+    pull(NAME)
+    hub.mood = "limited"
+    assert foretell.load(NAME).draft == "someone/draft+lookup"
 
 
 def test_a_rate_limit_with_nothing_cached_is_named(hub):

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import heads
 import numpy as np
 import pytest
 
@@ -15,6 +14,7 @@ from foretell.checkpoints.gguf import file
 from foretell.text import gguf
 
 import families
+import heads
 import tiny
 
 SOURCE = Path(os.environ.get("LLAMA_CPP", ""))

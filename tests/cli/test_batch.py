@@ -1,3 +1,4 @@
+import csv
 import json
 import resource
 import shutil
@@ -5,8 +6,11 @@ import tracemalloc
 from contextlib import closing
 from pathlib import Path
 
+import openai.types.chat
+import openai.types.responses
 import pytest
 
+from foretell.batch.layouts import JsonLines, Spreadsheet
 from foretell.batch.output import Output
 
 import tiny
@@ -57,7 +61,7 @@ def test_nothing_else_is_ever_overwritten(batch, tmp_path):
     assert "other prompts or settings" in batch("--temperature", 1).err
     assert "holds something else" in batch(output="notes.txt").err
     assert "is the input" in batch(output="link.jsonl").err
-    with closing(Output(tmp_path / "busy.jsonl", {2: "job"})):
+    with closing(Output(tmp_path / "busy.jsonl", JsonLines({2: "job"}))):
         assert "another job is writing" in batch(output="busy.jsonl").err
     assert {path: path.read_bytes() for path in before} == before
 
@@ -115,7 +119,107 @@ def test_resuming_holds_no_rows(tmp_path):
     rows = (row.replace('"line": 0', f'"line": {line}') + "\n" for line in range(10_000))
     (tmp_path / "out").write_text("".join(rows))
     tracemalloc.start()
-    with closing(Output(tmp_path / "out", {2: "j"})) as output:
+    with closing(Output(tmp_path / "out", JsonLines({2: "j"}))) as output:
         peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (len(output.done), peak < 500_000) == (10_000, True)
+
+
+def written(path):
+    def refuse(constant):
+        raise ValueError(constant)
+
+    return [json.loads(line, parse_constant=refuse) for line in path.read_text().splitlines()]
+
+
+def cells(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_last_line_counts_the_rows_and_the_status_tells_of_failures(batch, tmp_path):
+    assert batch().err.splitlines()[-1].endswith("cut off, 2 failed")
+    strict = batch("--strict")
+    assert (strict.status, "70 of them were there already" in strict.err) == (1, True)
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "x" * 600}))
+    ran = batch(output="long")
+    assert (ran.status, ran.err.splitlines()[-1]) == (1, "1 rows: 0 answered, 0 cut off, 1 failed")
+    (tmp_path / "in.jsonl").write_text('{"text": "a"}')
+    assert "line 1: a row must" in batch(output="none").err
+    assert "column txet" in batch("--column", "text", "--keep", "txet", output="none").err
+
+
+def test_a_rows_own_settings_and_columns(batch, llm, tmp_path):
+    own = {"max_tokens": 9, "temperature": 1, "seed": 4}
+    rows = [
+        {"prompt": "a", "custom_id": "c", "text": "t", "id": float("nan"), **own},
+        {"prompt": "a", "response_format": {"type": "choice", "choice": ["yes"]}},
+        {"prompt": "a", "temperature": "warm", "id": [1e999]},
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    batch("--keep", "text,prompt")
+    first, second, third = written(tmp_path / "out.jsonl")
+    assert first["text"] == llm.generate("a", **own).text
+    assert [first[key] for key in ("custom_id", "input_text", "prompt", "id")] == [
+        "c",
+        "t",
+        "a",
+        "NaN",
+    ]
+    assert (second["text"], "temperature" in third["error"]) == ("yes", True)
+
+
+def test_an_openai_batch_file_gives_an_openai_batch_result(batch, llm, tmp_path):
+    chat = [{"role": "user", "content": "hi"}]
+    bodies = {
+        "/v1/chat/completions": {"model": "gpt-4o", "messages": chat, "n": 2, "max_tokens": 7},
+        "/v1/completions": {"prompt": "hi"},
+        "/v1/responses": {"input": "hi", "max_output_tokens": 7},
+        "/v1/embeddings": {"input": "hi"},
+    }
+    rows = [
+        {"custom_id": url, "method": "POST", "url": url, "body": b} for url, b in bodies.items()
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert "0 answered, 3 cut off, 1 failed" in batch().err
+    results, expected = written(tmp_path / "out.jsonl"), llm.generate(chat, max_tokens=7).text
+    assert [row["custom_id"] for row in results] == list(bodies)
+    first, second, third = (row["response"]["body"] for row in results[:3])
+    assert openai.types.chat.ChatCompletion(**first).choices[1].message.content == expected
+    assert second["choices"][0]["text"] == llm.generate("hi", max_tokens=5).text
+    assert openai.types.responses.Response(**third).output_text == expected
+    assert (results[0]["error"], results[3]["response"]) == (None, None)
+    assert "/v1/embeddings" in results[3]["error"]["message"]
+    batch(output="out.csv")
+    assert [row["custom_id"] for row in cells(tmp_path / "out.csv")] == list(bodies)
+
+
+@pytest.mark.parametrize("cut", [0, 2, 40, 3000, 3001, -1, -3, None])
+def test_a_killed_spreadsheet_resumes_to_the_same_bytes(batch, tmp_path, cut):
+    output = tmp_path / "out.csv"
+    batch("--keep", "prompt", output=output)
+    expected = output.read_bytes()
+    assert [row["prompt"] for row in cells(output)][-1] == "row 69"
+    output.write_bytes(expected[:cut])
+    assert batch("--keep", "prompt", output=output).status == 0
+    assert output.read_bytes() == expected
+    assert "holds something else" in batch("--keep", "prompt", "--seed", 1, output=output).err
+    assert output.read_bytes() == expected
+
+
+def test_a_spreadsheets_text_stays_text(tmp_path):
+    texts = ["=1+1", "- item", " @a", "'quoted", 'two\r\n"lines"\n', "日本語\0"]
+    for start in (0, 6):
+        with closing(Output(tmp_path / "out.csv", Spreadsheet({2: "j"}, []))) as output:
+            assert len(output.done) == start
+            for line, text in enumerate(texts, start):
+                output.write({"line": line, "id": text, "text": text})
+    expected = ["'=1+1", "'- item", "' @a", "''quoted", *texts[4:]]
+    assert [(row["id"], row["text"]) for row in cells(tmp_path / "out.csv")] == 2 * [
+        (e, e) for e in expected
+    ]
+
+
+def test_prompts_on_standard_input(command, target, tmp_path):
+    flags = ["-", "-o", tmp_path / "out", "-m", target, "--max-tokens", 2]
+    assert "2 rows" in command("batch", *flags, stdin=b'id,prompt\n1,"a\nb"\n2,c\n').err

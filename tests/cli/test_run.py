@@ -7,6 +7,8 @@ import pytest
 
 from foretell.api.drafts import DraftModel, Lookup
 from foretell.cli.flags import DraftFlags, ModelFlags
+from foretell.cli.terminal import show_answer
+from foretell.core.results import Part, Piece
 
 import tiny
 
@@ -72,6 +74,8 @@ def test_a_models_control_codes_never_reach_a_terminal(command, llm, target, mon
         (["x" * 600], "512 tokens"),
         (["hi", "--gamma", 3], "gamma needs --draft"),
         (["hi", "--draft", "self", "--draft-skip-layers", "a"], "--draft-skip-layers"),
+        (["\udcff"], "not valid Unicode"),
+        (["hi", "--file", "absent.txt"], "absent.txt"),
         (["hi", "--prediction", "absent.txt"], "absent.txt"),
         (["hi", "--model", "/no/such/folder"], "neither a folder nor a hub model"),
     ],
@@ -96,41 +100,67 @@ def test_draft_flags_become_drafters():
     assert automatic == [[DraftModel(tiny.SMOL, gamma=4)]]
 
 
-def test_chat_reuses_its_cache_and_survives_a_bad_turn(command, llm, target, monkeypatch):
-    from foretell.cli import chat as chat_command
-
-    module, results = sys.modules[chat_command.__module__], []
-    show = module.show_answer
-    monkeypatch.setattr(
-        module, "show_answer", lambda *a, **k: results.append(show(*a, **k)) or results[-1]
-    )
-    turns = b"hi\n" + b"x" * 600 + b"\nmore\n/clear\nhi\n/exit\nnever\n"
-    ran = command("chat", "-m", target, "--max-tokens", 6, stdin=turns)
-    first, second, third = results
-    history = [
-        *CHAT,
-        {"role": "assistant", "content": first.text},
-        {"role": "user", "content": "more"},
-    ]
-    assert second.tokens == llm.generate(history, max_tokens=6).tokens
-    assert second.stats.cached_tokens >= first.stats.prompt_tokens
-    assert third.tokens == first.tokens
-    assert (ran.status, ran.err.count("maximum context length")) == (0, 1)
+def test_files_are_added_to_the_prompt(command, llm, target, tmp_path):
+    (tmp_path / "a").write_bytes(b"\xef\xbb\xbf  one\r\n")
+    flags = ["run", "Why?", "-m", target, "--max-tokens", 5, "--file", tmp_path / "a"]
+    for more, text in (
+        ([], "  one\n\nWhy?"),
+        (["--file", "-"], f"{tmp_path}/a:\n  one\n\ntwo\n\nWhy?"),
+    ):
+        expected = llm.generate([{"role": "user", "content": text}], max_tokens=5).text
+        assert command(*flags, *more, stdin=b"two\n").out == expected + "\n"
 
 
-def without_torch(*arguments, **environment):
+def test_a_limit_that_cuts_the_answer_is_named(command, target):
+    flags = ["run", "hi", "-m", target, "--ignore-eos"]
+    assert "cut off by --max-tokens" in command(*flags, "--max-tokens", 2, "--json").err
+    assert "cut off by the end of the context" in command(*flags, "--max-context", 30).err
+
+
+def test_a_schema_file(command, target, tmp_path):
+    (tmp_path / "s.json").write_text('\ufeff{"const": {"a": 1}}')
+    ran = command("run", "hi", "-m", target, "--schema", tmp_path / "s.json")
+    assert (json.loads(ran.out), "cut off" in ran.err) == ({"a": 1}, False)
+
+
+def test_reasoning_goes_dimmed_to_standard_error(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    parts = (Part("reasoning", "hm"), Part("content", "yes"))
+    show_answer([Piece("", [], "result", parts=parts)], color=False, trace=False)
+    assert capsys.readouterr() == ("yes\n", "\x1b[2mhm\x1b[0m\n\n")
+
+
+def test_help_begins_with_the_everyday_flags(command):
+    out = command("run", "-h").out
+    marks = ["Everyday options:", "--model", "--max-tokens", "Drafting:", "--gamma", "Sampling:"]
+    assert sorted(marks, key=out.index) == marks
+    assert "pull" in command("-h").out
+
+
+def without_torch(*arguments, stdin=None, **environment):
     program = "import sys; sys.modules['torch'] = None; from foretell.cli import main; main()"
     return subprocess.run(
         [sys.executable, "-c", program, *map(str, arguments)],
         capture_output=True,
         text=True,
+        input=stdin,
         env=os.environ | environment,
     )
 
 
 def test_the_native_back_end_needs_no_torch(target):
-    ran = without_torch("run", "hi", "-m", target, "--max-tokens", 5, "--draft", "none")
-    assert (ran.returncode, ran.stderr.count("\n")) == (0, 1)
+    """Nor does it need a terminal that can show every character."""
+    flags = [
+        "run",
+        "hi",
+        "-m",
+        target,
+        "--response-format",
+        '{"type": "choice", "choice": ["a🎉b"]}',
+    ]
+    ran = without_torch(*flags, "--draft", "none", stdin="unread", PYTHONIOENCODING="latin-1")
+    assert (ran.returncode, ran.stdout, ran.stderr.count("\n")) == (0, "a\\U0001f389b\n", 2)
+    assert "Standard input is left unread" in ran.stderr
 
 
 def test_a_model_that_needs_torch_names_the_extra(tmp_path):

@@ -4,7 +4,6 @@ import dataclasses
 from functools import partial
 from pathlib import Path
 
-import heads
 import numpy as np
 import pytest
 import torch
@@ -18,6 +17,7 @@ from foretell.drafters.model import ModelDrafter
 
 import fakes
 import families
+import heads
 import tiny
 
 SPECULATORS = partial(heads.Eagle, original=False)

@@ -35,7 +35,7 @@ def test_requests_that_fit_only_in_turn_keep_their_text_and_the_budget(limit):
     random, budget, peaks = np.random.default_rng(limit), Budget(limit), []
     target, draft = FakeModel(), FakeModel(nearly_scrambled)
     forward = target.forward
-    target.forward = lambda steps: (forward(steps), peaks.append(budget.used))[0]
+    target.forward = lambda steps, taps: (forward(steps), peaks.append(budget.used))[0]
     drafters = [drafting(draft, budget=budget, gamma=3)]
     scheduler = Scheduler(new_loop(target, budget, prefix_bytes=10**6), 16)
     asks = [
@@ -97,7 +97,7 @@ def test_a_refused_allocation_drops_the_prefixes_and_fails_nobody():
     target = FakeModel()
     forward = target.forward
 
-    def short_of_memory(steps):
+    def short_of_memory(steps, taps):
         if target.cache_bytes > 100:
             raise MemoryError
         return forward(steps)

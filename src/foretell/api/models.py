@@ -109,18 +109,6 @@ def find_adapter(location: Location | Adapter | None) -> Adapter | None:
     return Adapter(Folder.find(location))
 
 
-def automatic_draft(target: str, revision: str | None) -> str | None:
-    """The draft model that "auto" would choose, for a target that is not loaded yet."""
-    for name, _ in Source.find(target, revision=revision).draft_candidates():
-        try:
-            Checkpoint(Folder.find(name))
-        except ForetellError as error:
-            log.warning("Drafting without %s: %s", name, error)
-        else:
-            return name
-    return None
-
-
 def locate(draft: DraftModel, target: str) -> DraftModel:
     """Find its folder. One that `foretell distill` wrote stands for its base with its adapter."""
     if draft.model in ("self", OWN_HEAD) or not isinstance(draft.model, str | os.PathLike):

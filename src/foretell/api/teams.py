@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from foretell.api.drafts import OWN_HEAD, Draft, DraftModel, Lookup
-from foretell.api.models import Models, Source, log
+from foretell.api.downloads import first_usable
+from foretell.api.drafts import Draft, DraftModel, Lookup
+from foretell.api.models import Models, Source
 from foretell.backends.native.head import NativeHead
 from foretell.backends.native.logits import NativeLogits
-from foretell.checkpoints import hub
 from foretell.core import checks
 from foretell.core.budget import Budget
-from foretell.core.errors import ForetellError
 from foretell.core.protocols import Model
 from foretell.drafters.copying import CopyDrafter
 from foretell.drafters.drafter import Drafter
@@ -124,14 +123,6 @@ class Teams:
     def _first_that_loads(self) -> list[DraftModel]:
         source = self._models.source
         heads = source.head_candidates() if self._models.target.backend == "native" else []
-        for name, parameters in (*heads, *source.draft_candidates()):
-            try:
-                if name != OWN_HEAD and not os.path.isdir(name) and not hub.is_cached(name):
-                    hub.check_reachable(name)
-                    log.info("Downloading %s (%.1f GB) as the draft", name, 2 * parameters / 1e9)
-                self.loaded(DraftModel(name))
-            except ForetellError as error:
-                log.warning("Drafting without %s: %s", name, error)
-            else:
-                return [DraftModel(name)]
-        return []
+        candidates = [*heads, *source.draft_candidates()]
+        chosen = first_usable(candidates, lambda name: self.loaded(DraftModel(name)))
+        return [DraftModel(chosen)] if chosen else []

@@ -1,57 +1,83 @@
 """Rows in, rows out, in order, with enough in flight to keep the batch full."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+from pydantic import ValidationError
 
 from foretell.api.options import Options
 from foretell.api.runtime import Runtime
-from foretell.core.errors import ForetellError, UnavailableError
+from foretell.batch import openai
+from foretell.batch.layouts import kept_name
+from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
 from foretell.engine.scheduler import Job
-from foretell.text.prompts import Framer, Row
+from foretell.prompts.rows import Row, ToPrompt
+from foretell.server.errors import Failure
 
 _IN_FLIGHT = 64
 
 
-def answer_rows(
-    runtime: Runtime,
-    rows: Iterable[Row],
-    to_prompt: Framer,
-    options: Options,
-) -> Generator[dict[str, Any], None, None]:
-    """A bad row gets an `error` in place of its result. A bad setting raises."""
-    runtime.job([0], options)
+class _Started(NamedTuple):
+    jobs: Sequence[Job]
+    wait: Callable[[], dict[str, Any]]
 
-    def start(row: Row) -> Job | ForetellError:
+
+@dataclass(frozen=True)
+class Answerer:
+    runtime: Runtime
+    to_prompt: ToPrompt
+    options: Options  # a row's own settings come before these
+    system: str | None = None
+    as_openai: bool = True  # answer the rows of an OpenAI batch file in that API's shape
+
+    def answers(self, rows: Iterable[Row]) -> Generator[dict[str, Any], None, None]:
+        """A bad row gets an `error` in place of its result. A bad setting raises."""
+        self.runtime.job([0], self.options)
+        waiting = deque[tuple[Row, _Started]]()
         try:
-            if row.error:
+            for row in rows:
+                waiting.append((row, self._start(row)))
+                if len(waiting) == _IN_FLIGHT:
+                    yield self._finish(*waiting[0])
+                    waiting.popleft()
+            for row, started in waiting:
+                yield self._finish(row, started)
+        finally:
+            self.runtime.scheduler.cancel([job for _, each in waiting for job in each.jobs])
+
+    def _start(self, row: Row) -> _Started:
+        runtime = self.runtime
+        try:
+            if row.request:
+                reply = openai.read_request(runtime, *row.request, self.options, self.system)
+                started = _Started(reply.jobs, lambda: openai.wait_for(reply, whole=self.as_openai))
+            elif row.error:
                 raise ForetellError(row.error)
-            job = runtime.job(to_prompt(row.content), options)
-        except ForetellError as error:
-            return error
-        runtime.scheduler.submit([job])
-        return job
+            else:
+                options = cast(Options, {**self.options, **row.settings})
+                job = runtime.job(self.to_prompt(row.content), options)
+                started = _Started([job], lambda: as_dict(runtime.result(job)))
+        except (ForetellError, ValidationError) as error:
+            failed = self._failed(row, error)
+            return _Started((), lambda: failed)
+        runtime.scheduler.submit(started.jobs)
+        return started
 
-    def finish(row: Row, job: Job | ForetellError) -> dict[str, Any]:
-        head = {"line": row.line, "id": row.id}
+    def _finish(self, row: Row, started: _Started) -> dict[str, Any]:
+        own_id = f"batch_req_{row.line}" if row.request and self.as_openai else row.id
+        head = {"line": row.line, "id": own_id} | {kept_name(k): v for k, v in row.kept.items()}
         try:
-            if isinstance(job, ForetellError):
-                raise job
-            return head | as_dict(runtime.result(job))
-        except UnavailableError as error:
-            return head | {"error": str(error), "retry": True}
+            return head | started.wait()
         except ForetellError as error:
-            return head | {"error": str(error)}
+            self.runtime.scheduler.cancel(started.jobs)
+            return head | self._failed(row, error)
 
-    waiting = deque[tuple[Row, Job | ForetellError]]()
-    try:
-        for row in rows:
-            waiting.append((row, start(row)))
-            if len(waiting) == _IN_FLIGHT:
-                yield finish(*waiting[0])
-                waiting.popleft()
-        for row, job in waiting:
-            yield finish(row, job)
-    finally:
-        runtime.scheduler.cancel([job for _, job in waiting if isinstance(job, Job)])
+    def _failed(self, row: Row, error: Exception) -> dict[str, Any]:
+        failure = Failure.of(error)
+        fields = (
+            openai.failed(failure) if row.request and self.as_openai else {"error": failure.message}
+        )
+        return fields | ({"retry": True} if failure.status == 503 else {})

@@ -1,57 +1,69 @@
-"""The output file: JSON Lines that are appended one at a time, so that a killed job can go on.
-
-Every row starts with the format's version and the job's fingerprint.
-"""
+"""The output file. Rows are appended one at a time, so that a killed job can go on."""
 
 import fcntl
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
+from foretell.batch.layouts import Answer, Layout
 from foretell.core.errors import ForetellError, explained
 
-_BOM = b"\xef\xbb\xbf"
 _FORMAT_1_PASSING = ("memory ran out while", "generation was stopped")  # it had no `retry` field
 
 
-def fingerprint(job: object) -> str:
-    return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()[:16]
+def fingerprint(rows: Iterable[object], *settings: object) -> str:
+    """The digest of `[rows, *settings]` as JSON, which is never held whole."""
+    digest = hashlib.sha256(b"[[")
+    for index, row in enumerate(rows):
+        digest.update(b", " * bool(index) + json.dumps(row, sort_keys=True).encode())
+    digest.update(b"], " + json.dumps(settings, sort_keys=True).encode()[1:])
+    return digest.hexdigest()[:16]
 
 
-def _is_passing(row: Mapping[str, Any]) -> bool:
-    """Whether it failed for a reason that may be gone by now."""
-    return bool(row.get("retry")) or str(row.get("error")).startswith(_FORMAT_1_PASSING)
+class Outcome(IntEnum):
+    ANSWERED = 1
+    CUT_OFF = 2  # answered up to a limit on its length
+    FAILED = 3
+    RETRY = 4  # failed for a reason that may be gone by the next run
+
+    @staticmethod
+    def of(answer: Answer) -> "Outcome":
+        if error := answer.get("error"):
+            may_pass = answer.get("retry") or str(error).startswith(_FORMAT_1_PASSING)
+            return Outcome.RETRY if may_pass else Outcome.FAILED
+        return Outcome.CUT_OFF if answer.get("finish_reason") == "length" else Outcome.ANSWERED
 
 
-class Lines:
-    """A set of line numbers, at a byte for each."""
+class Outcomes:
+    """Of the input's lines, at a byte for each."""
 
     def __init__(self) -> None:
         self._marks = bytearray()
 
-    def add(self, line: int) -> None:
+    def add(self, line: int, outcome: Outcome) -> None:
         self._marks += bytes(max(0, line + 1 - len(self._marks)))
-        self._marks[line] = 1
+        self._marks[line] = outcome
+
+    def count(self, outcome: Outcome) -> int:
+        return self._marks.count(outcome)
 
     def __contains__(self, line: int) -> bool:
         return line < len(self._marks) and bool(self._marks[line])
 
     def __len__(self) -> int:
-        return self._marks.count(1)
+        return len(self._marks) - self._marks.count(0)
 
 
 class Output:
-    def __init__(self, path: Path, jobs: Mapping[int, str]) -> None:
-        """`jobs` has the job's fingerprint in each format. A file keeps the format that it has,
-        and a new one gets the latest."""
+    def __init__(self, path: Path, layout: Layout) -> None:
         self._path = path
-        self._stamps = [{"format": each, "job": jobs[each]} for each in sorted(jobs, reverse=True)]
-        self.done = Lines()  # of the input
+        self._layout = layout
+        self.done = Outcomes()  # of the rows in the file
         self._file = self._open(path)
         try:
             self._resume()
@@ -59,16 +71,18 @@ class Output:
             self.close()
             raise
 
-    def write(self, row: Mapping[str, Any]) -> None:
-        data = json.dumps(self._stamps[0] | dict(row)).encode() + b"\n"
+    def write(self, answer: Answer) -> None:
+        header = b"" if self._file.seek(0, os.SEEK_END) else self._layout.header
+        data = header + self._layout.encode(answer)
         with explained(f"cannot write {self._path}"):
             while data:  # unbuffered, or closing would meet a full disk again
                 data = data[self._file.write(data) :]
             os.fsync(self._file.fileno())
+        self.done.add(answer["line"], Outcome.of(answer))
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Answer]:
         with explained(f"{self._path} is damaged"):
-            yield from (json.loads(line) for line in self._lines() if line.strip())
+            yield from (self._layout.decode(each) for each, _ in self._records() if each.strip())
 
     def close(self) -> None:
         self._file.close()
@@ -83,40 +97,37 @@ class Output:
             raise ForetellError(f"another job is writing {self._path}") from None
         return file
 
-    def _lines(self) -> Iterator[bytes]:
+    def _records(self) -> Iterator[tuple[bytes, bool]]:
+        header = self._layout.header
         with self._path.open("rb") as file:
-            yield from (line.removeprefix(_BOM) for line in file)
+            if not header.startswith(start := file.read(len(header))):
+                raise self._foreign()
+            yield from self._layout.split(file) if start == header else [(start, False)]
 
     def _resume(self) -> None:
         """Only this very job's unfinished last row, and its rows to retry, are ever removed."""
         torn, retries = b"", False
-        for line in self._lines():
-            whole = line.endswith(b"\n")
-            torn = b"" if whole else line
-            if line.strip():
-                self._match_stamp(line.strip(), whole=whole)
-            if line.strip() and whole:
+        for record, whole in self._records():
+            torn = b"" if whole else record
+            if record.strip() and not self._layout.is_ours(record, whole=whole):
+                raise self._foreign()
+            if record.strip() and whole:
                 with explained(f"{self._path} is damaged"):
-                    if _is_passing(row := json.loads(line)):
+                    answer = self._layout.decode(record)
+                    if (outcome := Outcome.of(answer)) is Outcome.RETRY:
                         retries = True
                     else:
-                        self.done.add(row["line"])
+                        self.done.add(answer["line"], outcome)
         if torn:
             self._file.truncate(self._path.stat().st_size - len(torn))
         if retries:
             self._remove_retries()
 
-    def _match_stamp(self, line: bytes, *, whole: bool) -> None:
-        def matches(stamp: Mapping[str, object]) -> bool:
-            start = json.dumps(stamp).encode()[:-1]
-            return line.startswith(start) or (not whole and start.startswith(line))
-
-        self._stamps = list(filter(matches, self._stamps))
-        if not self._stamps:
-            raise ForetellError(
-                f"{self._path} holds something else, or a job with other prompts or settings, or "
-                "with a model that has changed since; choose another output"
-            )
+    def _foreign(self) -> ForetellError:
+        return ForetellError(
+            f"{self._path} holds something else, or a job with other prompts or settings, or with "
+            "a model that has changed since, or was saved by another program; choose another output"
+        )
 
     def _remove_retries(self) -> None:
         """Through a copy, so that the output is whole wherever the job is killed."""
@@ -126,8 +137,13 @@ class Output:
             self._file = self._open(partial)
             try:
                 with partial.open("wb") as copy:
-                    rows = (line for line in self._lines() if line.strip())
-                    copy.writelines(row for row in rows if not _is_passing(json.loads(row)))
+                    copy.write(self._layout.header)
+                    for record, _ in self._records():
+                        if (
+                            record.strip()
+                            and Outcome.of(self._layout.decode(record)) is not Outcome.RETRY
+                        ):
+                            copy.write(record)
                 os.fsync(self._file.fileno())
                 shutil.copymode(real, partial)
                 partial.replace(real)

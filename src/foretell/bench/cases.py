@@ -1,12 +1,13 @@
 """The prompts of a benchmark."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
 from foretell.api.options import Options, Reader
 from foretell.core.errors import ForetellError
-from foretell.text.prompts import Framer, Row, read_rows
+from foretell.prompts.files import ANY_COLUMNS, open_prompts
+from foretell.prompts.rows import Columns, Row, ToPrompt
 
 WARM_UP = "Describe how a bicycle's gears work, step by step."
 
@@ -28,18 +29,21 @@ _BUILT_IN = {
 }
 
 
-def load_cases(path: Path | None, limit: int | None) -> list[Row]:
+def load_cases(path: Path | None, limit: int | None, columns: Columns = ANY_COLUMNS) -> list[Row]:
     if path is None:
-        rows = [Row(line, text, task) for line, (task, text) in enumerate(_BUILT_IN.items(), 1)]
-    else:
-        rows = list(read_rows(path))
-    for row in rows:
+        rows = (Row(line, text, task) for line, (task, text) in enumerate(_BUILT_IN.items(), 1))
+        return spread(rows, limit)
+
+    def checked(row: Row) -> Row:
         if row.error:
-            raise ForetellError(f"{path}, line {row.line}: {row.error}")
-    return spread(rows, limit)
+            raise ForetellError(f"{prompts.name}, line {row.line}: {row.error}")
+        return row
+
+    with open_prompts(path, columns) as prompts:
+        return spread(map(checked, prompts), limit)
 
 
-def check_cases(reader: Reader, rows: Sequence[Row], to_prompt: Framer, options: Options) -> None:
+def check_cases(reader: Reader, rows: Sequence[Row], to_prompt: ToPrompt, options: Options) -> None:
     reader.read([0], options)  # so that a bad setting is not taken for a bad row
     for row in rows:
         try:
@@ -48,10 +52,11 @@ def check_cases(reader: Reader, rows: Sequence[Row], to_prompt: Framer, options:
             raise ForetellError(f"line {row.line}: {error}") from error
 
 
-def spread(rows: Sequence[Row], limit: int | None) -> list[Row]:
+def spread(rows: Iterable[Row], limit: int | None) -> list[Row]:
     """The first `limit` rows, taken from each task in turn and left in the file's order."""
     tasks: dict[str | None, list[Row]] = {}
     for row in rows:
-        tasks.setdefault(row.task, []).append(row)
+        if limit is None or len(tasks.get(row.task, ())) < limit:  # the rest are never held
+            tasks.setdefault(row.task, []).append(row)
     in_turn = [row for row in chain(*zip_longest(*tasks.values())) if row]
     return sorted(in_turn[:limit], key=lambda row: row.line)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from foretell.bench.run import Report
+from foretell.bench.verdict import verdict
 from foretell.core.errors import ForetellError, explained
 
 
@@ -14,6 +15,7 @@ def as_json(report: Report) -> dict[str, Any]:
         "backend": report.backend,
         "weight_bytes": report.weight_bytes,
         "bandwidth": report.bandwidth,
+        "verdict": (best := verdict(report)) and asdict(best),
         "contenders": [
             {
                 "name": contender.name,
@@ -63,5 +65,5 @@ def plot(report: Report, path: Path) -> None:
             axes.bar(places, speeds, width, label=contender.name)
             axes.set_xticks(range(len(tasks)), list(tasks), rotation=20, ha="right")
         axes.set(title=report.model, ylabel="tokens a second")
-        axes.legend()
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
         figure.savefig(path)

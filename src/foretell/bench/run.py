@@ -13,7 +13,7 @@ from foretell.api.runtime import Runtime
 from foretell.bench.cases import WARM_UP, check_cases
 from foretell.bench.figures import Figures, add_up
 from foretell.core.results import Result
-from foretell.text.prompts import Framer, Row
+from foretell.prompts.rows import Row, ToPrompt
 from foretell.text.tokenizer import Prompt
 
 PLAIN = "plain"
@@ -27,6 +27,7 @@ class Contender:
     runtime: Runtime
     draft: Draft
     is_target: bool = True
+    flag: str = "none"  # the value of --draft that asks for it
     results: list[Result] = field(default_factory=list)
 
     def run(self, prompt: Prompt, options: Options) -> Result:
@@ -61,7 +62,7 @@ def compare(
     runtime: Runtime,
     drafts: Mapping[str, Draft],
     rows: Sequence[Row],
-    to_prompt: Framer,
+    to_prompt: ToPrompt,
     options: Options,
 ) -> Report:
     """Drafters may remember earlier prompts, as they do in use, but never the one being timed."""
@@ -91,11 +92,13 @@ def compare(
 
 
 def _contenders(runtime: Runtime, drafts: Mapping[str, Draft], stack: ExitStack) -> list[Contender]:
-    teams = {runtime.teams.resolve(None): PLAIN}
+    teams = {runtime.teams.resolve(None): (PLAIN, "none")}
     for name, draft in drafts.items():
         parts = runtime.teams.resolve(draft)
-        teams.setdefault(parts, describe(parts) if name == "auto" else name)
-    contenders = [Contender(name, runtime, parts) for parts, name in teams.items()]
+        teams.setdefault(parts, (describe(parts) if name == "auto" else name, name))
+    contenders = [
+        Contender(name, runtime, parts, flag=flag) for parts, (name, flag) in teams.items()
+    ]
     drafted = {
         runtime.teams.loaded(part): part.name
         for parts in teams

@@ -70,6 +70,12 @@ def is_cached(name: str) -> bool:
     return path is not None and is_loadable(path)
 
 
+def has_weights(name: str) -> bool:
+    """In the cache."""
+    path = cached_snapshot(name)
+    return path is not None and any(path.glob("*.safetensors"))
+
+
 def is_loadable(path: Path) -> bool:
     """Whether a snapshot holds weights and, unless it is an adapter, a tokenizer."""
     others = ("adapter_config.json", *VOCABULARIES)

@@ -1,5 +1,6 @@
 """The commands. Text goes to standard output and everything else to standard error."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -9,17 +10,23 @@ from foretell import __version__
 from foretell.cli.batch import batch
 from foretell.cli.bench import bench
 from foretell.cli.chat import chat
+from foretell.cli.commands import add_command
 from foretell.cli.distill import distill
-from foretell.cli.flags import expanded
 from foretell.cli.models import models
+from foretell.cli.pull import pull
 from foretell.cli.run import run
 from foretell.cli.serve import serve
 from foretell.cli.terminal import log_notes, note
 from foretell.core.errors import ForetellError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, chat, bench, batch, serve, distill, models):
-    app.command()(expanded(command))
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, chat, bench, batch, serve, distill, pull, models):
+    add_command(app, command)
 
 
 @app.callback(invoke_without_command=True)
@@ -27,13 +34,16 @@ def foretell(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Run Hugging Face models several times faster, with the same text."""
+    """Run open language models several times faster, with the same text."""
     if version or context.invoked_subcommand is None:
         print(__version__ if version else context.get_help())
         raise typer.Exit
 
 
 def main() -> None:
+    for stream, errors in ((sys.stdin, "replace"), (sys.stdout, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):  # standard error has such a handler already
+            stream.reconfigure(errors=errors)
     log_notes()
     try:
         status = app(prog_name="foretell", standalone_mode=False)

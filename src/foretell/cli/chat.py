@@ -1,19 +1,40 @@
 """`foretell chat`."""
 
-import importlib
-import sys
-from collections.abc import Iterator
-from contextlib import closing, suppress
+import math
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from foretell.api.llm import LLM
+from foretell.api.options import Options
+from foretell.api.runtime import Runtime
 from foretell.cli.flags import DisplayFlags, DraftFlag, DraftFlags, ModelFlags, SamplingFlags
-from foretell.cli.terminal import note, show_answer
-from foretell.core.errors import ForetellError
-from foretell.text.prompts import as_prompt
-from foretell.text.tokenizer import Message
+from foretell.cli.markdown import show_markdown
+from foretell.cli.terminal import note, note_limit, show_answer, summary
+from foretell.cli.transcript import Transcript
+from foretell.cli.typing_in import is_interactive, read_turns
+from foretell.core.errors import ContextLengthError, ForetellError
+from foretell.core.results import Stats
+from foretell.prompts.rows import as_prompt
+from foretell.text.tokenizer import Message, Prompt
+
+_HELP = """\
+/system [TEXT]      Set the system prompt, or remove it
+/think [on|off|N]   Switch reasoning, or allow it N tokens
+/retry              Answer the last turn again
+/stats              Show the figures of the last answer and of the chat
+/save FILE          Save the chat as JSON
+/load FILE          Go on with a saved chat
+/clear              Start afresh
+/exit               Leave, as Ctrl-D does
+Alt-Enter starts a new line. Ctrl-C stops an answer."""
+_ANSWER_SHARE, _MOST_RESERVED = 0.25, 2048  # of the context, and tokens, kept free for an answer
+_RETRY_TEMPERATURE = 0.7  # in place of greedy decoding, which would give the same answer
 
 
 def chat(
@@ -34,31 +55,135 @@ def chat(
         raw = True
     with LLM(runtime) as llm:
         runtime.reader.read([0], options)  # a bad setting ends the command; a bad turn does not
-        note("/clear starts afresh. Ctrl-C stops an answer. /exit or Ctrl-D leaves.")
-        history: list[Message] = []
-        for line in _lines():
-            if line == "/clear":
-                history = []
-                continue
-            turns = [*history, {"role": "user", "content": line}]
-            joined = "\n".join(filter(None, [system, *(turn["content"] for turn in turns)]))
-            prompt = joined if raw else as_prompt(turns, raw=False, system=system)
+        note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
+        session = Session(llm, runtime, options, display, raw, Transcript(system))
+        for text in read_turns([*session.commands, "/exit"]):
+            if text == "/exit":
+                return
             try:
-                with closing(llm.stream(prompt, **options)) as pieces:
-                    result = show_answer(pieces, color=display.color, trace=display.trace)
-                history = [*turns, result.message]
+                session.handle(text)
             except KeyboardInterrupt:
                 note("Stopped; that turn is forgotten.")
             except ForetellError as error:
                 note(f"foretell: {error}")
 
 
-def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty() and sys.stdout.isatty()
-    if interactive:
-        with suppress(ImportError):
-            importlib.import_module("readline")  # gives `input` editing and history
-    with suppress(EOFError):
-        while (line := input("> " if interactive else "").strip()) != "/exit":
-            if line:
-                yield line
+@dataclass
+class Session:
+    llm: LLM
+    runtime: Runtime
+    options: Options
+    display: DisplayFlags
+    raw: bool
+    transcript: Transcript
+    answers: list[Stats] = field(default_factory=list)
+
+    @property
+    def commands(self) -> dict[str, Callable[[str], None]]:
+        return {
+            "/help": lambda _: note(_HELP),
+            "/system": self._system,
+            "/think": self._think,
+            "/retry": self._retry,
+            "/stats": self._stats,
+            "/save": self._save,
+            "/load": self._load,
+            "/clear": self._clear,
+        }
+
+    def handle(self, text: str) -> None:
+        word, *rest = text.split(maxsplit=1)
+        if word in self.commands:
+            self.commands[word]("".join(rest))
+        elif is_interactive() and text.startswith("/") and text[1:].isalpha():
+            raise ForetellError(f"there is no command {text}; /help lists them")
+        else:
+            self._answer(self.transcript, {"role": "user", "content": text}, self.options)
+
+    def _answer(self, past: Transcript, turn: Message, options: Options) -> None:
+        """The transcript changes only once the answer is whole."""
+        context = self.llm.max_context
+        reserved = min(
+            options.get("max_tokens") or context, _ANSWER_SHARE * context, _MOST_RESERVED
+        )
+        first = past.first_to_send(turn, self._length, context - int(reserved))
+        pieces = self.llm.stream(self._prompt([*past.messages[first:], turn]), **options)
+        if gone := sum(each["role"] == "user" for each in past.messages[past.dropped : first]):
+            turns = "turn is" if gone == 1 else f"{gone} turns are"
+            note(f"The context is full, so the oldest {turns} dropped")
+        with closing(pieces):
+            if is_interactive() and not self.raw and not options.get("trace"):
+                result = show_markdown(pieces)
+            else:
+                result = show_answer(pieces, color=self.display.color, trace=self.display.trace)
+        self.transcript = Transcript(past.system, [*past.messages, turn, result.message], first)
+        self.answers.append(result.stats)
+        note_limit(result, context)
+        note(summary(result.stats) + "\n" * is_interactive(), dim=True)
+
+    def _prompt(self, messages: list[Message]) -> Prompt:
+        system = self.transcript.system
+        if self.raw:
+            return "\n".join(filter(None, [system, *(each["content"] for each in messages)]))
+        return as_prompt(messages, raw=False, system=system)
+
+    def _length(self, messages: list[Message]) -> float:
+        try:
+            return len(self.runtime.reader.read(self._prompt(messages), self.options).prompt)
+        except ContextLengthError:
+            return math.inf
+
+    def _system(self, text: str) -> None:
+        self.transcript.system = text or None
+        note("The system prompt is set" if text else "There is no system prompt now")
+
+    def _think(self, setting: str) -> None:
+        switches = {"on": True, "off": False, "": self.options.get("think") is False}
+        if setting not in switches and not setting.isdecimal():
+            raise ForetellError("/think takes on, off or a number of tokens")
+        think = self.options["think"] = switches[setting] if setting in switches else int(setting)
+        note(f"Reasoning is {'on' if think else 'off'}, for a model that can reason")
+
+    def _retry(self, _: str) -> None:
+        messages = self.transcript.messages
+        last = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=None)
+        if last is None:
+            raise ForetellError("there is no turn to answer again")
+        options = self.options | {"seed": None}
+        if not self.runtime.reader.read([0], options).sampling.temperature:
+            note(f"Sampling at temperature {_RETRY_TEMPERATURE}, since greedy would say the same")
+            options["temperature"] = _RETRY_TEMPERATURE
+        past = replace(
+            self.transcript, messages=messages[:last], dropped=min(last, self.transcript.dropped)
+        )
+        self._answer(past, messages[last], options)
+
+    def _stats(self, _: str) -> None:
+        note(f"{self.runtime.models.source.name}, with the draft {self.llm.draft}")
+        if self.answers:
+            last, tokens = self.answers[-1], sum(each.new_tokens for each in self.answers)
+            used = last.prompt_tokens + last.new_tokens
+            note(
+                f"Last prompt: {last.prompt_tokens} tokens, {last.cached_tokens} of them cached, "
+                f"in {last.prefill_seconds:.1f} s"
+            )
+            note(f"Last answer: {summary(last)}")
+            note(f"Context: {used} of {self.llm.max_context} tokens. Written in all: {tokens}")
+
+    def _save(self, name: str) -> None:
+        self.transcript.save(_path(name))
+        note(f"Saved {len(self.transcript.messages)} messages")
+
+    def _load(self, name: str) -> None:
+        self.transcript = Transcript.load(_path(name))
+        note(f"Loaded {len(self.transcript.messages)} messages")
+
+    def _clear(self, _: str) -> None:
+        self.transcript = Transcript(self.transcript.system)
+
+
+def _path(name: str) -> Path:
+    """A file that is dragged into a terminal comes in quotes."""
+    if not name:
+        raise ForetellError("give a file's name, as in /save chat.json")
+    return Path(os.path.expanduser(name.strip("'\"")))

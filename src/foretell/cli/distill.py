@@ -7,14 +7,22 @@ from typing import Annotated
 
 from typer import Option
 
+from foretell.api.downloads import automatic_draft
 from foretell.api.drafts import DraftModel
-from foretell.api.models import automatic_draft
 from foretell.api.options import Options
 from foretell.api.runtime import Sharing
 from foretell.batch.output import fingerprint
 from foretell.bench.cases import load_cases
 from foretell.checkpoints.recipe import Recipe
-from foretell.cli.flags import DraftFlags, ModelFlags, PromptFlags, SamplingFlags, deciding
+from foretell.cli.flags import (
+    PROMPTS_HELP,
+    ColumnFlags,
+    DraftFlags,
+    ModelFlags,
+    PromptFlags,
+    SamplingFlags,
+    deciding,
+)
 from foretell.cli.terminal import print_table
 from foretell.core.errors import ForetellError
 from foretell.distill import job
@@ -25,11 +33,12 @@ _PREFIX_BYTES = 1 << 28
 
 
 def distill(
-    prompts: Annotated[Path, Option(help="JSON Lines, or a prompt on each line.")],
+    prompts: Annotated[Path, Option(help=PROMPTS_HELP)],
     output: Annotated[Path, Option("--output", "-o", help="A new folder, or an unfinished one.")],
     target: ModelFlags,
     drafting: DraftFlags,
     framing: PromptFlags,
+    reading: ColumnFlags,
     sampling: SamplingFlags,
     draft: Annotated[str, Option(help="auto, self, a hub id or a folder.")] = "auto",
     minutes: Annotated[float, Option(min=0, help="For the whole job.")] = 30,
@@ -38,19 +47,25 @@ def distill(
     """Train an adapter with which a draft guesses the target's answers more often."""
     if not importlib.util.find_spec("peft"):
         raise ForetellError('training is an extra: pip install "foretell[train]"')
-    rows, chosen = load_cases(prompts, limit), _one_model(drafting, draft, target)
+    rows, chosen = (
+        load_cases(prompts, limit, reading.columns()),
+        _one_model(drafting, draft, target),
+    )
     if len(rows) < 2:
         raise ForetellError(f"{prompts} needs at least two prompts, since one is set aside")
 
+    options = sampling.options()
     choice = [chosen.name, chosen.adapter, chosen.exit_layer, chosen.skip_layers, chosen.gamma]
     plan = job.Plan(
-        fingerprint([*deciding(rows, target, framing, sampling), choice]),
+        fingerprint(
+            [(r.line, r.content, r.id) for r in rows], *deciding(target, framing, options), choice
+        ),
         target.model,
         target.revision,
         lambda: target.load("lookup", Sharing(cache_bytes=_PREFIX_BYTES)),
         framing.for_tokenizer,
         replace(chosen, device=drafting.draft_device or target.device),
-        {**_DEFAULTS, **sampling.options()},
+        {**_DEFAULTS, **options},
         target.threads,
         60 * minutes,
     )

@@ -1,19 +1,18 @@
 """The flags that several commands share. They mirror the Python names."""
 
 import functools
-import inspect
 import json
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, ClassVar, cast
 
 from typer import Option
 
+from foretell.api.downloads import automatic_draft
 from foretell.api.drafts import Draft, DraftModel, Lookup
 from foretell.api.llm import DEFAULT_MODEL, load_models
-from foretell.api.models import automatic_draft
 from foretell.api.options import Options
 from foretell.api.runtime import Runtime, Sharing
 from foretell.backends.machine import default_threads
@@ -22,38 +21,23 @@ from foretell.checkpoints.gguf.checkpoint import find_model
 from foretell.cli.terminal import note
 from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained
-from foretell.text.prompts import Framer, Row, as_prompt, read_text
+from foretell.prompts.files import read_text
+from foretell.prompts.rows import Columns, ToPrompt, as_prompt
+from foretell.server.bodies import schema_format
 from foretell.text.tokenizer import Tokenizer
 
 DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
 DraftFlag = Annotated[str, Option(help=DRAFT_HELP)]
 MaxBatchFlag = Annotated[int, Option(min=1, max=1024, help="Requests in one pass.")]
 ThinkFlag = Annotated[bool | None, Option(help="Reason first. By default the template decides.")]
+PROMPTS_HELP = "Text, JSON Lines, JSON, CSV, TSV or Parquet; - is standard input."
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
-
-def expanded(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer each field of a command's dataclass parameters as a flag of its own."""
-    parameters = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {
-        p.name: p.annotation for p in parameters if is_dataclass(p.annotation)
-    }
-
-    @functools.wraps(command)
-    def gathered(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
-        command(**values)
-
-    flat = [p for p in parameters if p.name not in groups]
-    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
-    gathered.__annotations__ = {p.name: p.annotation for p in flat}
-    cast(Any, gathered).__signature__ = inspect.Signature(flat)
-    return gathered
 
 
 @dataclass(frozen=True)
 class ModelFlags:
+    heading: ClassVar = "The model"
+
     model: Annotated[str, Option("--model", "-m", help="A hub id, a folder or a GGUF file.")] = (
         DEFAULT_MODEL
     )
@@ -81,6 +65,8 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class DraftFlags:
+    heading: ClassVar = "Drafting"
+
     draft_adapter: Annotated[str | None, Option(help="A PEFT LoRA for the draft.")] = None
     draft_weights: Annotated[str | None, Option(help="As --weights; int8 if native.")] = None
     draft_exit_layer: Annotated[int | None, Option(help="Run the draft's first N layers.")] = None
@@ -103,7 +89,12 @@ class DraftFlags:
 
         def parts(name: str) -> list[Any]:
             if name == "auto" and given:  # then it is only the drafters that the flags are for
-                sibling = automatic_draft(target.model, target.revision) if model else None
+                heads = (
+                    model.keys() <= {"gamma", "confidence", "weights"} and target.backend != "torch"
+                )
+                sibling = (
+                    automatic_draft(target.model, target.revision, heads=heads) if model else None
+                )
                 return (parts(sibling) if sibling else []) + (parts("lookup") if lookup else [])
             if name == "lookup":
                 return [Lookup(**lookup)]
@@ -119,13 +110,15 @@ class DraftFlags:
 
 @dataclass(frozen=True)
 class PromptFlags:
+    heading: ClassVar = "The prompt"
+
     system: Annotated[str | None, Option(help="A system prompt.")] = None
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False
 
-    def for_model(self, runtime: Runtime) -> Framer:
+    def for_model(self, runtime: Runtime) -> ToPrompt:
         return self.for_tokenizer(runtime.reader.tokenizer)
 
-    def for_tokenizer(self, tokenizer: Tokenizer) -> Framer:
+    def for_tokenizer(self, tokenizer: Tokenizer) -> ToPrompt:
         raw = self.raw or not tokenizer.has_chat_template
         if raw and self.system is not None:
             raise ForetellError("--system needs a chat template, and this prompt is run raw")
@@ -135,13 +128,26 @@ class PromptFlags:
 
 
 @dataclass(frozen=True)
+class ColumnFlags:
+    heading: ClassVar = "Columns"
+
+    column: Annotated[str | None, Option(help="The column that holds the prompts.")] = None
+    template: Annotated[str | None, Option(help='Such as "Classify: {text}".')] = None
+
+    def columns(self, keep: Sequence[str] = ()) -> Columns:
+        return Columns(self.column, self.template, tuple(keep))
+
+
+@dataclass(frozen=True)
 class SamplingFlags:
+    heading: ClassVar = "Sampling"
+
     max_tokens: Annotated[int | None, Option(help="The most new tokens.")] = None
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
     top_k: Annotated[int | None, Option(help="0 keeps every token.")] = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
+    top_p: Annotated[float | None, Option(help="Keep this much of the probability.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens this far below the best.")] = None
+    seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None
     stop: Annotated[list[str] | None, Option(help="Stop before this text; repeatable.")] = None
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
@@ -150,6 +156,7 @@ class SamplingFlags:
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False
     chat_template_kwargs: Annotated[str | None, Option(help="JSON for the template.")] = None
     response_format: Annotated[str | None, Option(help="JSON, as in the OpenAI API.")] = None
+    schema: Annotated[Path | None, Option(help="A JSON Schema file that the answer obeys.")] = None
     prediction: Annotated[Path | None, Option(help="A file that the answer will resemble.")] = None
     verify: Annotated[str, Option(help="match or rejection.")] = "match"
     think: ThinkFlag = None
@@ -166,31 +173,34 @@ class SamplingFlags:
         for name in options.keys() & {"chat_template_kwargs", "response_format"}:
             with explained(f"--{name.replace('_', '-')} takes a JSON object"):
                 options[name] = json.loads(options[name])
+        if options.pop("schema", None) and self.schema:
+            if self.response_format:
+                raise ForetellError("give --schema or --response-format, not both")
+            options["response_format"] = schema_format(read_text(self.schema))
         if self.prediction:
             options["prediction"] = read_text(self.prediction)
         return cast(Options, options)
 
 
-def deciding(
-    rows: Sequence[Row], target: ModelFlags, framing: PromptFlags, sampling: SamplingFlags
-) -> list[object]:
-    """All that decides a job's text, for its fingerprint.
+def deciding(target: ModelFlags, framing: PromptFlags, options: Options) -> list[object]:
+    """All that decides a job's text besides its rows, for its fingerprint.
 
     Sampling settings count only where given, so that a flag added in a later release changes none.
     """
     keys = ("model", "adapter", "weights", "revision", "max_context")
     unset = SamplingFlags().options()
     return [
-        [(row.line, row.content, row.id) for row in rows],
         {key: getattr(target, key) for key in keys},
         framing.system,
         framing.raw,
-        {key: value for key, value in sampling.options().items() if value != unset.get(key)},
+        {key: value for key, value in options.items() if value != unset.get(key)},
     ]
 
 
 @dataclass(frozen=True)
 class RayFlags:
+    heading: ClassVar = "Ray"
+
     ray: Annotated[str | None, Option(help="A running Ray cluster: its address, or auto.")] = None
     replicas: Annotated[int, Option(min=1, help="Copies of the model on that cluster.")] = 1
 
@@ -207,5 +217,7 @@ class RayFlags:
 
 @dataclass(frozen=True)
 class DisplayFlags:
+    heading: ClassVar = "Display"
+
     trace: Annotated[bool, Option("--trace", help="List each round's guesses.")] = False
     color: Annotated[bool, Option("--color", help="Tint the text by its source.")] = False

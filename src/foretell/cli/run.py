@@ -1,9 +1,11 @@
 """`foretell run`."""
 
-import io
 import json
+import os
+import stat
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -18,9 +20,10 @@ from foretell.cli.flags import (
     PromptFlags,
     SamplingFlags,
 )
-from foretell.cli.terminal import show_answer
-from foretell.core.errors import ForetellError, explained
+from foretell.cli.terminal import note, note_limit, show_answer, summary
+from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
+from foretell.prompts.files import STANDARD_INPUT, read_text
 
 
 def run(
@@ -30,13 +33,22 @@ def run(
     sampling: SamplingFlags,
     display: DisplayFlags,
     prompt: Annotated[str | None, Argument(help="Standard input if left out.")] = None,
+    file: Annotated[list[Path] | None, Option(help="Add its text; - is standard input.")] = None,
     draft: DraftFlag = "auto",
     as_json: JsonFlag = False,
     logprobs: Annotated[bool, Option("--logprobs", help="Add them to --json.")] = False,
     top_logprobs: Annotated[int, Option(help="Add so many alternatives to --json.")] = 0,
 ) -> None:
     """Answer one prompt."""
-    text = _standard_input(raw=framing.raw) if prompt in (None, "-") else prompt
+    files = file or []
+    if prompt == "-" or (prompt is None and not files):
+        prompt = "" if sys.stdin.isatty() else _text_of(STANDARD_INPUT, raw=framing.raw)
+        prompt = prompt if framing.raw else prompt.strip()
+    elif STANDARD_INPUT not in files and _is_piped():
+        note("Standard input is left unread; --file - adds it to the prompt")
+    # The question comes last, so that several about one file share its cached prefix.
+    texts = [_text_of(path, raw=framing.raw, named=len(files) > 1) for path in files]
+    text = "\n\n".join(filter(None, [*texts, prompt]))
     if not text:
         raise ForetellError("the prompt is empty: give it as an argument or on standard input")
     options = sampling.options()
@@ -46,15 +58,26 @@ def run(
     with LLM(runtime) as llm:
         framed = framing.for_model(runtime)(text)
         if as_json:
-            print(json.dumps(as_dict(llm.generate(framed, **options))))
+            result = llm.generate(framed, **options)
+            print(json.dumps(as_dict(result)))
+            note_limit(result, llm.max_context)
         else:
             with closing(llm.stream(framed, **options)) as pieces:
-                show_answer(pieces, color=display.color, trace=display.trace)
+                result = show_answer(pieces, color=display.color, trace=display.trace)
+            note_limit(result, llm.max_context)
+            note(summary(result.stats))
 
 
-def _standard_input(*, raw: bool) -> str:
-    if sys.stdin.isatty():
-        return ""
-    with explained("cannot read standard input as UTF-8 text"):
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read()
-    return text.removesuffix("\n") if raw else text.strip()
+def _text_of(path: Path, *, raw: bool, named: bool = False) -> str:
+    text = read_text(path)
+    text = text.removesuffix("\n") if raw else text.strip("\n").rstrip()
+    return f"{path}:\n{text}" if named and path != STANDARD_INPUT else text
+
+
+def _is_piped() -> bool:
+    """Whether standard input is a pipe or a file. Reading it could take a shell loop's lines."""
+    try:
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+    except (OSError, AttributeError):  # it is closed
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)

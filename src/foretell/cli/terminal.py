@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.color import ColorSystem
 from rich.console import Console
@@ -12,6 +12,7 @@ from rich.text import Text
 
 from foretell.core.results import TARGET, TINTS, Piece, Result, Round, Stats
 
+_DIM = Style(dim=True)
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"
 }
@@ -21,8 +22,9 @@ def visible(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
-def note(text: str) -> None:
-    print(visible(text), file=sys.stderr, flush=True)
+def note(text: str, *, dim: bool = False) -> None:
+    style = _DIM if dim and sys.stderr.isatty() else Style()
+    print(style.render(visible(text)), file=sys.stderr, flush=True)
 
 
 class NoteHandler(logging.Handler):
@@ -49,17 +51,40 @@ def summary(stats: Stats) -> str:
     )
 
 
-def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(*headers, title=Text(visible(title)), title_justify="left", box=None)
+def note_limit(result: Result, context: int) -> None:
+    if result.finish_reason == "length":
+        is_full = result.stats.prompt_tokens + result.stats.new_tokens >= context
+        limit = f"the end of the context, {context} tokens" if is_full else "--max-tokens"
+        note(f"The answer was cut off by {limit}")
+
+
+def print_table(
+    title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], piped_width: int = 200
+) -> None:
+    table = Table(
+        *headers, title=Text(visible(title)), title_justify="left", box=None, pad_edge=False
+    )
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
         table.add_row(*(Text(visible(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table, "")
+    Console(width=None if sys.stdout.isatty() else piped_width).print(table, "")
+
+
+def with_reasoning_shown(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Reasoning goes to standard error, dimmed, before each piece is passed on."""
+    style, reasoning = _DIM if sys.stderr.isatty() else Style(), False
+    for piece in pieces:
+        reasoning |= bool(piece.reasoning)
+        text = style.render(visible(piece.reasoning))
+        if reasoning and (piece.content or piece.result):
+            text, reasoning = text + "\n\n", False
+        print(text, end="", file=sys.stderr, flush=True)
+        yield piece
 
 
 def show_answer(pieces: Iterable[Piece], *, color: bool, trace: bool) -> Result:
-    """Stream the text, then the summary. A pipe gets the text exactly."""
+    """Stream the content. A pipe gets it exactly."""
 
     def write(text: str, source: str = TARGET) -> None:
         text = visible(text) if sys.stdout.isatty() or color else text
@@ -67,18 +92,17 @@ def show_answer(pieces: Iterable[Piece], *, color: bool, trace: bool) -> Result:
         print(tint.render(text, color_system=ColorSystem.EIGHT_BIT), end="", flush=True)
 
     try:
-        for number, piece in enumerate(pieces):
-            if color and piece.round:
+        for number, piece in enumerate(with_reasoning_shown(pieces)):
+            if color and piece.round and piece.content == piece.text:
                 for emitted in piece.round.emitted:
                     write(emitted.text, emitted.source)
             else:
-                write(piece.text)
+                write(piece.content)
             if trace and piece.round and number:
                 note(_round_lines(number, piece.round))
     finally:
         print(flush=True)
     assert piece.result
-    note(summary(piece.result.stats))
     return piece.result
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from foretell.cluster.session import Cluster
 from foretell.core.errors import explained
-from foretell.text.prompts import Row
+from foretell.prompts.rows import Row
 
-Answerer = Callable[[Iterable[Row]], Generator[dict[str, Any], None, None]]
+Answer = Callable[[Iterable[Row]], Generator[dict[str, Any], None, None]]
 
 _BLOCK_ROWS = 32
 
@@ -18,7 +18,7 @@ _BLOCK_ROWS = 32
 class _Worker:
     """Rows and answers travel as JSON text, since their fields have no fixed types."""
 
-    def __init__(self, start: Callable[[], Answerer]) -> None:
+    def __init__(self, start: Callable[[], Answer]) -> None:
         self._answer = start()
 
     def __call__(self, block: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:
@@ -27,7 +27,7 @@ class _Worker:
 
 
 def answer_on_cluster(
-    cluster: Cluster, start: Callable[[], Answerer], rows: Sequence[Row]
+    cluster: Cluster, start: Callable[[], Answer], rows: Sequence[Row]
 ) -> Generator[dict[str, Any], None, None]:
     """Each replica calls `start` once. Answers come as their blocks finish, in any order."""
     with cluster.joined(), explained("the Ray job failed"):

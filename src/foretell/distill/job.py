@@ -21,7 +21,7 @@ from foretell.distill.as_text import as_text
 from foretell.distill.lessons import read_lessons, write_lessons
 from foretell.distill.training import split, train
 from foretell.distill.workspace import Workspace, finished
-from foretell.text.prompts import Framer, Row
+from foretell.prompts.rows import Row, ToPrompt
 from foretell.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Plan:
     target: str
     revision: str | None
     start_target: Callable[[], Runtime]
-    framer: Callable[[Tokenizer], Framer]
+    to_prompt_for: Callable[[Tokenizer], ToPrompt]
     draft: DraftModel  # its device trains it, and its gamma grades it
     options: Options
     threads: int | None
@@ -65,7 +65,7 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> Recipe:
             _answer(workspace, plan, draft, rows)
         lessons = read_lessons(workspace, [row.line for row in rows])
         if not target.has_same_tokens(base):
-            to_prompt = plan.framer(target.tokenizer)
+            to_prompt = plan.to_prompt_for(target.tokenizer)
             prompts = {row.line: to_prompt(row.content) for row in rows}
             lessons = as_text(lessons, prompts, plan.options, target, base)
         held_out, taught = split(list(lessons.values()))
@@ -93,7 +93,7 @@ def _answer(workspace: Workspace, plan: Plan, draft: DraftModel, rows: Sequence[
     """A draft or a prompt that would fail later is refused before the first answer."""
     runtime = plan.start_target()
     with closing(runtime.scheduler):
-        to_prompt = plan.framer(runtime.reader.tokenizer)
+        to_prompt = plan.to_prompt_for(runtime.reader.tokenizer)
         runtime.teams.loaded(replace(draft, weights=None))
         check_cases(runtime.reader, rows, to_prompt, plan.options)
         prompts = {row.line: to_prompt(row.content) for row in rows}

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from foretell.batch.layouts import JsonLines
 from foretell.batch.output import Output
 from foretell.checkpoints import recipe
 from foretell.checkpoints.folder import Folder
@@ -50,7 +51,7 @@ class Workspace:
         self._path, self._inner = path, path / _UNFINISHED
         with explained(f"cannot write {path}"):
             self._inner.mkdir(parents=True, exist_ok=True)
-        self.answers = Output(self._inner / "answers.jsonl", {1: job})
+        self.answers = Output(self._inner / "answers.jsonl", JsonLines({1: job}))
         self.checkpoint = self._inner / "training.safetensors"
         self._progress_file = self._inner / "progress.json"
         self.progress = Progress()

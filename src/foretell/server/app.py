@@ -1,9 +1,9 @@
-"""The routes."""
+"""The web application: its queue, and the way from a request to its route."""
 
 import asyncio
 import json
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -19,7 +19,6 @@ from starlette.requests import ClientDisconnect
 from foretell.api.listening import Listener
 from foretell.api.runtime import Runtime
 from foretell.core.errors import ForetellError, UnavailableError, explained
-from foretell.server import chat, completions, messages, responses, tokens
 from foretell.server.bodies import Body, Named
 from foretell.server.encoding import Json, json_response
 from foretell.server.errors import error_response
@@ -27,19 +26,9 @@ from foretell.server.exchange import Exchange, Exchanges
 from foretell.server.guards import Guards
 from foretell.server.metrics import Metrics
 from foretell.server.replies import LEAD, Reply, Serving
+from foretell.server.routes import ROUTES
 from foretell.server.settings import Settings
 
-Route = Callable[[Serving, Any], Reply | Json]
-
-_ROUTES: dict[str, tuple[type[Named], Route]] = {
-    "/v1/chat/completions": (chat.ChatBody, chat.chat),
-    "/v1/completions": (completions.CompletionBody, completions.completion),
-    "/v1/responses": (responses.ResponsesBody, responses.responses),
-    "/v1/messages": (messages.MessagesBody, messages.messages),
-    "/v1/messages/count_tokens": (messages.MessagesBody, messages.count_tokens),
-    "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
-    "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
-}
 _PLANNERS = 2  # threads that parse and tokenize, which takes about a hundred times a body's size
 
 
@@ -81,7 +70,7 @@ class Service:
 
     async def _answer(self, request: Request) -> Response:
         exchange = Exchange.of(request)
-        kind, route = _ROUTES[request.scope["route"].path]
+        kind, route = ROUTES[request.scope["route"].path]
         serving = Serving(self._runtime, self._settings, exchange)
 
         def read(data: bytes) -> tuple[bool, Reply | Json]:
@@ -148,7 +137,7 @@ def _described(path: str, body: type[Named]) -> Json:
 def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
     service = Service(runtime, settings)
     app = FastAPI(title="Foretell", version=version("foretell"), docs_url=None, redoc_url=None)
-    for path, (body, route) in _ROUTES.items():
+    for path, (body, route) in ROUTES.items():
         app.post(path, name=route.__name__, openapi_extra=_described(path, body))(service.post)
     app.get("/v1/models")(service.models)
     app.get("/v1/models/{name:path}")(service.model)

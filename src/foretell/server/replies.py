@@ -91,6 +91,15 @@ class Reply(ABC):
         warnings = [f"{name}: {text}" for name, text in self.serving.exchange.warnings.items()]
         return {"speculation": speculation} | ({"warnings": warnings} if warnings else {})
 
+    def wait(self) -> Json:
+        """The whole response to jobs that have been submitted, with no event loop."""
+        list(self.begin())
+        for index, job in enumerate(self.jobs):
+            for piece in self.serving.runtime.pieces(job):
+                self._receive(index, piece)
+        list(self.end())
+        return self.whole()
+
     async def respond(self, listener: Listener) -> Json:
         async for _ in self._events(listener):
             pass
@@ -119,10 +128,13 @@ class Reply(ABC):
         for event in self.begin():
             yield event
         async for news in listener.pieces(_PING_SECONDS):
-            if news and (result := news[1].result):
-                self.results[news[0]] = result
-                self.serving.exchange.stats.append(result.stats)
-            for each in self.advance(*news) if news else [None]:
+            for each in self._receive(*news) if news else [None]:
                 yield each
         for event in self.end():
             yield event
+
+    def _receive(self, index: int, piece: Piece) -> list[Json]:
+        if piece.result:
+            self.results[index] = piece.result
+            self.serving.exchange.stats.append(piece.result.stats)
+        return list(self.advance(index, piece))

@@ -18,5 +18,5 @@ class Settings:
     origins: tuple[str, ...] = ()  # of web pages that may call it
     max_queue: int = 128  # choices that are being read, are waiting or running, or are being sent
     client_timeout: float = 60  # seconds for a body to arrive, or for a reply to move on
-    think: bool | None = None  # for requests that do not say
+    think: bool | int | None = None  # for requests that do not say
     inline_reasoning: bool = False

@@ -1,0 +1,1 @@
+"""Files of prompts, read the same way for batch, bench and distill."""

@@ -1,0 +1,59 @@
+"""JSON Lines, and JSON that is laid out freely, a value at a time."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import TextIO
+
+from foretell.core.errors import ForetellError
+
+_PIECE_CHARACTERS = 1 << 16
+_MOST_ROW_CHARACTERS = 1 << 25
+_BETWEEN = re.compile(r"[\s,]*")
+
+
+def read_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    stripped = (line.lstrip("\ufeff").strip() for line in lines)  # joined files repeat the mark
+    return ((number, line) for number, line in enumerate(stripped, 1) if line)
+
+
+def read_json_lines(lines: Iterable[str]) -> Iterator[tuple[int, object]]:
+    """A line that is not JSON gives a ValueError in place of its value."""
+    for number, line in read_lines(lines):
+        try:
+            yield number, json.loads(line)
+        except json.JSONDecodeError as error:
+            yield number, ValueError(f"not one JSON object ({error.msg}, column {error.colno})")
+        except (ValueError, RecursionError) as error:
+            yield number, ValueError(str(error))
+
+
+def read_json_values(file: TextIO) -> Iterator[tuple[int, object]]:
+    """The items of an array, or objects that follow one another, numbered from 1."""
+    decoder, text, lines_before = json.JSONDecoder(), file.read(_PIECE_CHARACTERS), 0
+    is_array = text.lstrip().startswith("[")
+    at = text.index("[") + 1 if is_array else 0
+    numbers = count(1)
+    while True:
+        at = between.end() if (between := _BETWEEN.match(text, at)) else at
+        try:
+            value, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            rest = text[at:]
+            more = (
+                file.read(max(_PIECE_CHARACTERS, len(rest)))
+                if len(rest) < _MOST_ROW_CHARACTERS
+                else ""
+            )
+            if more:
+                lines_before += text.count("\n", 0, at)
+                text, at = rest + more, 0
+            elif rest.strip() == "]" * is_array:
+                return
+            else:
+                line = lines_before + error.lineno
+                problem = error.msg if rest else "the array is not closed"
+                raise ForetellError(f"line {line}: not valid JSON ({problem})") from None
+        else:
+            yield next(numbers), value

@@ -1,0 +1,21 @@
+"""The routes that take a body: each one's kind of body, and what answers it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from foretell.server import chat, completions, messages, responses, tokens
+from foretell.server.bodies import Named
+from foretell.server.encoding import Json
+from foretell.server.replies import Reply, Serving
+
+Route = Callable[[Serving, Any], Reply | Json]
+
+ROUTES: dict[str, tuple[type[Named], Route]] = {
+    "/v1/chat/completions": (chat.ChatBody, chat.chat),
+    "/v1/completions": (completions.CompletionBody, completions.completion),
+    "/v1/responses": (responses.ResponsesBody, responses.responses),
+    "/v1/messages": (messages.MessagesBody, messages.messages),
+    "/v1/messages/count_tokens": (messages.MessagesBody, messages.count_tokens),
+    "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
+    "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
+}
