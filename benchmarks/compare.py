@@ -1,6 +1,6 @@
 """Foretell against OpenVINO GenAI, llama.cpp and transformers, and against its own plain decoding.
 
-Run setup_peers.sh first, and leave the machine alone: all the heats take about an hour on two
+Run setup_peers.sh first, and leave the machine alone: all the heats take some hours on two
 cores. Each heat's figures are added to the results file as it ends.
 """
 
@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("peers", type=Path, help="the folder given to setup_peers.sh")
     parser.add_argument("prompts", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("--heats", nargs="*", choices=heats, default=list(heats))
+    parser.add_argument("--tasks", nargs="+", default=["chat", *TASKS])
     parser.add_argument("--per-task", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--results", type=Path, default=Path("results.json"))
@@ -42,12 +43,18 @@ def main() -> None:
     rows = load_cases(arguments.prompts, None)
     chats = spread([row for row in rows if row.task not in TASKS], arguments.per_task)
     rows = [replace(row, task="chat") for row in chats] + [r for r in rows if r.task in TASKS]
+    articles = [row for row in rows if row.task == "summarization"][:30]
     rows = spread(rows, arguments.per_task * (len(TASKS) + 1))
     built_in = {row.task: row.content for row in load_cases(None, None)}
     tuning = [WARM_UP, *(built_in[task] for task in ("explain", "code", "summarize"))]
     track = Track(
         arguments.peers.resolve(),
-        [Case(row.task, chat(row.content), row.content) for row in rows],
+        [
+            Case(row.task, chat(row.content), row.content)
+            for row in rows
+            if row.task in arguments.tasks
+        ],
+        [Case(row.task, chat(row.content)) for row in articles],
         [Case("built in", chat(text), text) for text in tuning],
         arguments.max_tokens,
         chat,

@@ -15,6 +15,7 @@ from urllib.request import Request, urlopen
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNPAIRED = "HuggingFaceTB/SmolLM3-3B"  # it has no small sibling
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 THREADS = 2
 
 
@@ -48,9 +49,9 @@ class Worker(Engine):
         kind: str,
         python: Path | str = sys.executable,
         environment: Mapping[str, str] | None = None,
+        script: Path = Path(__file__).with_name("worker.py"),  # noqa: B008
         **settings: Any,
     ) -> None:
-        script = Path(__file__).with_name("worker.py")
         self.process = subprocess.Popen(
             [python, script, kind, json.dumps({"threads": THREADS, **settings})],
             stdin=subprocess.PIPE,

@@ -12,7 +12,6 @@ from typing import Any
 from engines import SMALL, TARGET, Engine, LlamaServer, Worker
 from race import Case, Contender, decode_speed, race
 
-ORDINARY = {"FORETELL_COMPACT": "0"}  # "plain" is measured on ordinary 16-bit weights
 AUTO = {"draft": ["auto"]}
 BOTH = "--spec-type draft-simple,ngram-simple"
 
@@ -23,6 +22,7 @@ class Track:
 
     peers: Path
     cases: Sequence[Case]
+    documents: Sequence[Case]  # long prompts, of which longer ones are made
     tuning: Sequence[Case]  # other prompts: the first warms up, and peers are tuned on the rest
     count: int  # new tokens
     chat: Callable[[str], list[int]]
@@ -80,64 +80,68 @@ def against(base: str, name: str, engine: Engine, options: Mapping[str, Any]) ->
 
 
 def random_draft(folder: Path) -> str:
-    import transformers
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     if not folder.exists():
-        config = transformers.AutoConfig.from_pretrained(SMALL)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
+        config = AutoConfig.from_pretrained(SMALL)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
     return str(folder)
 
 
-def peers(track: Track) -> Any:
-    llama = track.best_llama(
-        "bf16", llama_drafts(3, 0), llama_drafts(7, 0.4), llama_drafts(15, 0.5)
-    )
+def _against_peer(track: Track, plain: Contender, drafted: Contender, **settings: Any) -> Any:
+    """A peer races both plain and at its best speculative setting. Its best is the faster."""
+    engine = track.foretell()
+    drafted.base = drafted.plain = plain.name
+    ours = Contender(f"Foretell plain, beside {plain.name}", engine, base=plain.name)
+    default = Contender(f"Foretell, beside {plain.name}", engine, AUTO, plain.name, ours.name)
+    return track.race(plain, drafted, ours, default, **settings)
+
+
+def llama_cpp(track: Track) -> Any:
+    choices = llama_drafts(3, 0), llama_drafts(7, 0.4), llama_drafts(15, 0.5)
+    drafted = track.best_llama("bf16", *choices)
+    plain = Contender("llama.cpp", track.start(LlamaServer(track.peers, "bf16")))
+    return _against_peer(track, plain, drafted)
+
+
+def openvino(track: Track) -> Any:
     counts = ({"num_assistant_tokens": count} for count in (3, 5, 7))
-    openvino = track.best_of("OpenVINO", track.openvino(drafting=True), *counts)
-    assisted = [{"assistant": {}}, {"assistant": {"num_assistant_tokens": 5}}]
-    transformers = track.best_of(
-        "transformers", track.transformers(), *assisted, {"prompt_lookup_num_tokens": 10}
-    )
-    plain = Contender("Foretell plain", track.foretell(ORDINARY))
-    for peer in (llama, openvino, transformers):
-        peer.base = plain.name
-    return track.race(
-        plain,
-        against(plain.name, "Foretell", track.foretell(), AUTO),
-        openvino,
-        llama,
-        transformers,
-    )
+    drafted = track.best_of("OpenVINO", track.openvino(drafting=True), *counts)
+    return _against_peer(track, Contender("OpenVINO", track.openvino(drafting=False)), drafted)
 
 
-def peers_plain(track: Track) -> Any:
-    return track.race(
-        Contender("OpenVINO plain", track.openvino(drafting=False)),
-        Contender("llama.cpp bf16 plain", track.start(LlamaServer(track.peers, "bf16"))),
-        Contender("transformers plain", track.transformers()),
+def transformers(track: Track) -> Any:
+    engine, assisted = (
+        track.transformers(),
+        [{"assistant": {}}, {"assistant": {"num_assistant_tokens": 5}}],
     )
+    drafted = track.best_of("transformers", engine, *assisted, {"prompt_lookup_num_tokens": 10})
+    return _against_peer(track, Contender("transformers", engine), drafted)
 
 
 def drafts(track: Track) -> Any:
-    ordinary, default, warm = track.foretell(ORDINARY), track.foretell(), {"temperature": 0.7}
+    default, warm = track.foretell(), {"temperature": 0.7}
     useless = {"draft": [random_draft(track.peers / "random-draft")]}
     return track.race(
-        Contender("plain", ordinary),
-        against("plain", "a draft of random weights", ordinary, useless),
+        Contender("plain", default),
+        against("plain", "a draft of random weights", default, useless),
         # The default's drafters in the other order: a team of its own, which the run at 0.7 cannot
         # learn this prompt's answer from.
         against("plain", "default", default, {"draft": ["lookup", SMALL]}),
         against("plain", "no draft model", default, {"draft": ["lookup"]}),
-        Contender("plain at 0.7", ordinary, warm),
+        Contender("plain at 0.7", default, warm),
         against("plain at 0.7", "default at 0.7", default, AUTO | warm),
     )
 
 
 def baseline(track: Track) -> Any:
-    """Against another version of Foretell, installed in the environment `baseline` of the peers."""
-    python = track.peers / "baseline/bin/python"
-    old = track.start(Worker("foretell", python, {"PYTHONPATH": ""}, model=TARGET))
+    """Against another version of Foretell, installed in the environment `baseline` of the peers.
+
+    That folder also holds the worker.py of that version.
+    """
+    python, script = (track.peers / "baseline" / each for each in ("bin/python", "worker.py"))
+    old = track.start(Worker("foretell", python, {"PYTHONPATH": ""}, script, model=TARGET))
     new = track.foretell()
     return track.race(
         Contender("baseline plain", old),
@@ -157,11 +161,9 @@ def large_draft(track: Track) -> Any:
 
 def quantized(track: Track) -> Any:
     contenders = []
-    for weights, kind in (("int8", "Q8_0"), ("int4", "Q4_0")):
-        choices = ("--spec-type ngram-simple", llama_drafts(3, 0.4), llama_drafts(7, 0.6))
-        llama, engine = track.best_llama(kind, *choices), track.foretell(weights=weights)
-        plain = Contender(f"{weights} plain", engine, base=llama.name)
-        contenders += [llama, plain, Contender(weights, engine, AUTO, llama.name, plain.name)]
+    for weights in ("int8", "q4", "int4"):
+        plain = Contender(f"{weights} plain", engine := track.foretell(weights=weights))
+        contenders += [plain, against(plain.name, weights, engine, AUTO)]
     return track.race(*contenders)
 
 
@@ -180,7 +182,7 @@ def rewrite(track: Track) -> Any:
     request = "Rename the function _v to _channel in this file. Reply with the whole file."
     case = Case("rewrite", track.chat(f"{request}\n\n```python\n{source}```"))
     return track.race(
-        Contender("rewrite plain", track.foretell(ORDINARY)),
+        Contender("rewrite plain", track.foretell()),
         against(
             "rewrite plain", "rewrite with prediction", track.foretell(), {"prediction": source}
         ),
@@ -189,18 +191,17 @@ def rewrite(track: Track) -> Any:
     )
 
 
-def contexts(track: Track) -> Any:
-    """The benchmark's own prompts, run together and cut to length, are the document."""
-    text = [token for case in track.cases for token in case.prompt[30:-5]]
+def long_context(track: Track) -> Any:
+    """The benchmark's own prompts, run together and cut to 5,000 tokens, are the document."""
+    text = [token for case in track.documents for token in case.prompt[30:-5]]
     ask = track.chat("Summarize the texts above in detail.")
-    heats = []
-    for length in (500, 5000):
-        with track.stack:
-            case = Case("long", [*text[-(length - len(ask)) :], *ask])
-            engine, plain = track.foretell(), f"plain at {length}"
-            drafted = against(plain, f"default at {length}", engine, AUTO)
-            heats.append(track.race(Contender(plain, engine), drafted, cases=[case]))
-    return heats[0] | {"contenders": heats[0]["contenders"] | heats[1]["contenders"]}
+    case = Case("long", [*text[: 5000 - len(ask)], *ask])
+    servers = {
+        f"llama.cpp at 5,000 {flags}".strip(): LlamaServer(track.peers, "bf16", flags, context=5200)
+        for flags in ("", llama_drafts(3, 0))
+    }
+    plain, drafted = (Contender(name, track.start(each)) for name, each in servers.items())
+    return _against_peer(track, plain, drafted, cases=[case])
 
 
 def recipes(track: Track) -> Any:
@@ -229,7 +230,7 @@ def recipes(track: Track) -> Any:
             "early exit": {"draft": [{"model": "self", "exit_layer": 12, "gamma": 4}]},
             "lookup": {"draft": [{"ngram": 2, "length": 3}]},
         }
-        engine, plain = track.foretell(ORDINARY, backend=backend), f"{backend}, plain"
+        engine, plain = track.foretell(backend=backend), f"{backend}, plain"
         contenders.append(Contender(plain, engine))
         contenders += [against(plain, f"{backend}, {r}", engine, o) for r, o in ours.items()]
     for contender in contenders:
@@ -239,13 +240,14 @@ def recipes(track: Track) -> Any:
 
 HEATS = (
     baseline,
-    peers,
-    peers_plain,
+    llama_cpp,
+    openvino,
+    transformers,
     drafts,
     large_draft,
     quantized,
     avx2,
     rewrite,
-    contexts,
+    long_context,
     recipes,
 )

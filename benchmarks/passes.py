@@ -10,16 +10,21 @@ from foretell.api.llm import load_models
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
 
-ROWS = (1, 4, 8, 12, 16, 24)
+ROWS = (1, 4, 8, 16)
 CHUNK = 128
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=TARGET)
 parser.add_argument("--weights")
+parser.add_argument("--cache")
+parser.add_argument("--rows", type=int, nargs="+", default=ROWS, help="the first must be 1")
+parser.add_argument("--repeats", type=int, default=15)
 parser.add_argument("--contexts", type=int, nargs="+", default=[128], help="they take turns")
 arguments = parser.parse_args()
 
-models = load_models(arguments.model, weights=arguments.weights, backend="native")
+models = load_models(
+    arguments.model, weights=arguments.weights, cache=arguments.cache, backend="native"
+)
 target = models.target
 caches = {length: target.new_cache() for length in arguments.contexts}
 for length, cache in caches.items():
@@ -27,8 +32,8 @@ for length, cache in caches.items():
         target.forward([Step(cache, Tree.chain(chunk), 0)])
         cache.keep(range(len(chunk)))
 
-timings, bandwidths = {(length, rows): [] for length in caches for rows in ROWS}, []
-for _ in range(15):
+timings, bandwidths = {(length, rows): [] for length in caches for rows in arguments.rows}, []
+for _ in range(arguments.repeats):
     bandwidths.append(models.processor.bandwidth(512 << 20, 6))
     for (length, rows), own in timings.items():
         binary = Tree(tuple(range(rows)), tuple((node - 1) // 2 for node in range(rows)))
@@ -37,12 +42,16 @@ for _ in range(15):
         own.append(time.perf_counter() - start)
         caches[length].truncate(length)
 
-bandwidth = statistics.median(bandwidths)
+bandwidth, peak = statistics.median(bandwidths), max(models.processor.peak() for _ in range(5))
+weights = sum(part.inputs * part.outputs for part in target.weights.matrices)
+print(f"Measured: {bandwidth / 1e9:.1f} GB/s, and {peak / 1e9:.0f} G products a second in bf16")
 for length, cache in caches.items():
-    seconds = {rows: statistics.median(timings[length, rows]) for rows in ROWS}
+    seconds = {rows: statistics.median(timings[length, rows]) for rows in arguments.rows}
     print(f"after {length} tokens, with a cache of {cache.nbytes / 1e9:.2f} GB")
-    for rows in ROWS:
-        print(f"{rows:3} rows: {seconds[rows] * 1000:6.1f} ms, {seconds[rows] / seconds[1]:.2f}x")
-    speed = target.weight_bytes / seconds[1]
-    print(f"{target.weight_bytes / 1e9:.2f} GB of weights at {speed / 1e9:.1f} GB/s, ", end="")
-    print(f"{speed / bandwidth:.0%} of the {bandwidth / 1e9:.1f} GB/s measured")
+    for rows, own in seconds.items():
+        share = f"{rows * weights / own / peak:.0%} of that peak"
+        print(f"{rows:3} rows: {own * 1000:6.1f} ms, {own / seconds[1]:.2f}x, {share}")
+    read = target.weight_bytes + cache.nbytes
+    print(
+        f"One row reads {read / 1e9:.2f} GB at {read / seconds[1] / bandwidth:.0%} of the bandwidth"
+    )

@@ -21,9 +21,9 @@ CHUNK = 256  # tokens
 TEXT_CHARACTERS = 1200  # of each, so that a few chunks cover many subjects
 
 
-def ours(model: str, weights: str | None, text: str, chunks: int) -> str:
+def ours(model: str, weights: str | None, cache: str | None, text: str, chunks: int) -> str:
     start = time.perf_counter()
-    with foretell.load(model, weights=weights, draft=None, backend="native") as llm:
+    with foretell.load(model, weights=weights, cache=cache, draft=None, backend="native") as llm:
         seconds, logprobs = time.perf_counter() - start, []
         tokens = llm.tokenizer.encode(text, verbose=False)
         for at in range(0, chunks * CHUNK, CHUNK):
@@ -47,6 +47,7 @@ if __name__ == "__main__":
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--model", default=TARGET)
     parser.add_argument("--weights", nargs="+", default=["stored", "int8", "q4", "int4"])
+    parser.add_argument("--cache")
     parser.add_argument("--chunks", type=int, default=12)
     parser.add_argument("--peers", type=Path, help="score a GGUF file with llama.cpp too")
     arguments = parser.parse_args()
@@ -54,7 +55,11 @@ if __name__ == "__main__":
     joined = "\n\n".join(text[:TEXT_CHARACTERS] for text in texts[::-1][: 2 * arguments.chunks])
     for weights in arguments.weights:
         figure = ours(
-            arguments.model, None if weights == "stored" else weights, joined, arguments.chunks
+            arguments.model,
+            None if weights == "stored" else weights,
+            arguments.cache,
+            joined,
+            arguments.chunks,
         )
         print(f"{weights}: {figure}", flush=True)
     if arguments.peers:

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Builds the peers, and converts the benchmark's models for them, in the folder given.
-# Needs cmake, a C++ compiler and about 35 GB. Run it in Foretell's dev environment.
+# Needs cmake, a C++ compiler and about 45 GB. Run it in Foretell's dev environment.
 set -euo pipefail
+here=$(realpath "$(dirname "$0")")
 mkdir -p "$1" && cd "$1"
 export OPENVINO_TELEMETRY_OPTOUT=1
 
@@ -11,6 +12,7 @@ print(get('$1', allow_patterns=['*.json', '*.jinja', '*.txt', '*.safetensors'], 
 }
 target=$(snapshot HuggingFaceTB/SmolLM2-1.7B-Instruct)
 unpaired=$(snapshot HuggingFaceTB/SmolLM3-3B)
+mixture=$(snapshot ibm-granite/granite-3.1-1b-a400m-instruct)
 draft=$(snapshot HuggingFaceTB/SmolLM2-135M-Instruct)
 
 # llama.cpp must be built for this processor: a generic build runs bf16 ten times slower.
@@ -36,6 +38,8 @@ ov/bin/pip install --quiet sentencepiece
 convert() { [[ -e $2 ]] || ov/bin/python llama.cpp/convert_hf_to_gguf.py "$1" --outfile "$2" --outtype "$3"; }
 convert "$target" target-bf16.gguf bf16
 convert "$unpaired" unpaired-bf16.gguf bf16
+convert "$mixture" mixture-Q8_0.gguf q8_0
+[[ -e hybrid-Q8_0.gguf ]] || python "$here/random_hybrid.py" .
 convert "$draft" draft-Q8_0.gguf q8_0
 for file in target-{Q8_0,Q4_0,Q4_K_M}.gguf unpaired-{Q8_0,Q4_K_M}.gguf; do
   kind=${file#*-}

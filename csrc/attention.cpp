@@ -11,27 +11,60 @@ namespace {
 // the processor's cache.
 constexpr int kTile = 48;
 
+// With fewer tiles than this for each thread, each span of a tile becomes a task of its own.
+constexpr int kTilesPerThread = 4;
+
 // A run of one cache's queries, counted over (row, query head of the key-value head).
 struct Tile {
   int kv_head, begin, end;
+  int first_span, spans;  // that any of them sees
+  int first_task;         // if spans are tasks
 };
 
 Head head_of(const Node& node, Place place, int kv_head) {
   return static_cast<KVPages&>(node.cache->state(place.state)).head(place.index + kv_head);
 }
 
-std::vector<Tile> tiles_of(const Batch& batch, int kv_heads, int group) {
+std::vector<Tile> tiles_of(const Batch& batch, int kv_heads, int group, int window) {
   std::vector<Tile> tiles;
+  int tasks = 0;
   for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
     for (int row = 0, end = 0; row < batch.rows(); row = end) {
       while (end < batch.rows() && batch.nodes[end].cache == batch.nodes[row].cache) ++end;
       for (int query = row * group; query < end * group; query += kTile) {
-        tiles.push_back({kv_head, query, std::min(query + kTile, end * group)});
+        int last = std::min(query + kTile, end * group), lowest = kLargestSize, highest = 0;
+        for (int own = query / group; own <= (last - 1) / group; ++own) {
+          lowest = std::min(lowest, batch.nodes[own].position());
+          highest = std::max(highest, batch.nodes[own].position());
+        }
+        int first = window ? std::max(0, lowest + 1 - window) / kSpan : 0;
+        tiles.push_back({kv_head, query, last, first, highest / kSpan + 1 - first, tasks});
+        tasks += tiles.back().spans;
       }
     }
   }
   return tiles;
 }
+
+// One query's softmax over the spans so far. They are always added in order.
+struct Running {
+  float top = 0, sum = 0;
+
+  void add(const Kernels& kernels, const float* partial, int dim, int width, float* out) {
+    float own_top = partial[width], own_sum = partial[width + 1];
+    if (own_sum == 0) return;
+    if (sum == 0) {
+      std::copy_n(partial, dim, out);
+      *this = {own_top, own_sum};
+      return;
+    }
+    float higher = std::max(top, own_top);
+    float old = std::exp(top - higher), own = std::exp(own_top - higher);
+    kernels.scale(out, dim, old, 0);
+    kernels.add(partial, dim, own, out);
+    *this = {higher, sum * old + own_sum * own};
+  }
+};
 
 }  // namespace
 
@@ -48,13 +81,17 @@ Attention::Attention(AttentionSettings settings) : AttentionSettings(std::move(s
   require(!gated || (!growth && (!query_norm || query_norm->size() == head_dim)),
           "gated queries are normalized a head at a time, and do not grow");
   require(scoring.window == 0 || is_size(scoring.window), "a window is out of range");
+  require(
+      cache_format == Format::f32 || cache_format == Format::f16 || cache_format == Format::int8,
+      "keys and values are held in f32, f16 or int8");
   require(growth_period > 0, "the period of the queries' growth must be positive");
 }
 
 Place Attention::claim(States& states, const std::vector<Place>& earlier) const {
   auto pages_at = [&](size_t index) {
     auto* pages = dynamic_cast<KVPages*>(states[index].get());
-    return pages && pages->window == scoring.window && pages->wide == wide_cache ? pages : nullptr;
+    return pages && pages->window == scoring.window && pages->format == cache_format ? pages
+                                                                                     : nullptr;
   };
   if (shared_layer) {
     require(size_t(*shared_layer) < earlier.size(), "keys are shared with an earlier layer");
@@ -67,7 +104,7 @@ Place Attention::claim(States& states, const std::vector<Place>& earlier) const 
   size_t state = 0;
   while (state < states.size() && !pages_at(state)) ++state;
   if (state == states.size()) {
-    states.push_back(std::make_unique<KVPages>(scoring.window, wide_cache));
+    states.push_back(std::make_unique<KVPages>(scoring.window, cache_format));
   }
   return {int(state), pages_at(state)->add_heads(kv_heads, head_dim)};
 }
@@ -75,7 +112,7 @@ Place Attention::claim(States& states, const std::vector<Place>& earlier) const 
 void Attention::write(Batch& batch, Place place, Rows in) const {
   const Kernels& kernels = batch.processor.kernels;
   Rows angles = rope ? batch.angles(*rope) : Rows{};
-  batch.processor.pool.run(batch.rows(), [&](int row, int) {
+  batch.processor.pool.run_rows(batch.rows(), inputs(), [&](int row) {
     const Node& node = batch.nodes[row];
     auto prepare = [&](float* values, int count, const std::optional<Norm>& norm) {
       if (norm) norm->apply(kernels, values, count * head_dim, values);
@@ -108,24 +145,63 @@ void Attention::read(Batch& batch, Place place, Rows in, Rows out) const {
   Processor& processor = batch.processor;
   int group = heads / kv_heads;
   require(int64_t(batch.rows()) * heads <= kLargestSize, "the number of nodes is out of range");
-  std::vector<Tile> tiles = tiles_of(batch, kv_heads, group);
-  processor.reserve(kTile * attention_scratch(batch.slots, round_up(head_dim, kWidestVector)));
-  processor.pool.run(int(tiles.size()), [&](int task, int thread) {
-    auto [kv_head, begin, end] = tiles[task];
+  std::vector<Tile> tiles = tiles_of(batch, kv_heads, group, scoring.window);
+  if (tiles.empty()) return;
+  const Kernels& kernels = processor.kernels;
+  int width = round_up(head_dim, kWidestVector),
+      tasks = tiles.back().first_task + tiles.back().spans;
+  size_t most_queries = std::min(kTile, batch.rows() * group),
+         partials = most_queries * (width + 2);
+  processor.reserve(partials + most_queries * attention_scratch(batch.slots, width));
+  auto head = [&](const Tile& tile, int query) { return tile.kv_head * group + query % group; };
+
+  auto attend = [&](const Tile& tile, int span, int thread, float* partial) {
     Query queries[kTile];
-    for (int query = begin; query < end; ++query) {
-      int row = query / group, head = kv_head * group + query % group;
-      const Node& node = batch.nodes[row];
-      queries[query - begin] = {in[row] + head * query_stride(),
-                                out[row] + head * head_dim,
-                                {node.position(), node.trunk, node.branch.data()}};
+    for (int query = tile.begin; query < tile.end; ++query) {
+      const Node& node = batch.nodes[query / group];
+      queries[query - tile.begin] = {in[query / group] + head(tile, query) * query_stride(),
+                                     {node.position(), node.trunk, node.branch.data()}};
     }
-    processor.kernels.attend(head_of(batch.nodes[begin / group], place, kv_head), queries,
-                             end - begin, scoring, processor.scratch(thread));
-    for (const Query* query = queries; gated && query < queries + end - begin; ++query) {
-      processor.kernels.activate(Activation::sigmoid, query->vector + head_dim, query->out,
-                                 head_dim, query->out);
+    kernels.attend(head_of(batch.nodes[tile.begin / group], place, tile.kv_head), queries,
+                   tile.end - tile.begin, scoring, tile.first_span + span,
+                   processor.scratch(thread) + partials, partial);
+    return partial;
+  };
+  auto combine = [&](const Tile& tile, const auto& partial_of) {
+    auto out_of = [&](int query) { return out[query / group] + head(tile, query) * head_dim; };
+    Running running[kTile];
+    for (int span = 0; span < tile.spans; ++span) {
+      const float* partial = partial_of(span);
+      for (int query = tile.begin; query < tile.end; ++query, partial += width + 2) {
+        running[query - tile.begin].add(kernels, partial, head_dim, width, out_of(query));
+      }
     }
+    for (int query = tile.begin; query < tile.end; ++query) {
+      kernels.scale(out_of(query), head_dim, 1 / running[query - tile.begin].sum, 0);
+      if (!gated) continue;
+      const float* gate = in[query / group] + head(tile, query) * query_stride() + head_dim;
+      kernels.activate(Activation::sigmoid, gate, out_of(query), head_dim, out_of(query));
+    }
+  };
+
+  if (tasks == int(tiles.size()) || int(tiles.size()) >= kTilesPerThread * processor.pool.size()) {
+    return processor.pool.run(int(tiles.size()), [&](int index, int thread) {
+      const Tile& tile = tiles[index];
+      combine(tile,
+              [&](int span) { return attend(tile, span, thread, processor.scratch(thread)); });
+    });
+  }
+  // Whichever thread finishes a tile's last span combines them all.
+  float* all = processor.shared.room_for<float>(tasks * partials);
+  std::vector<std::atomic<int>> finished(tiles.size());
+  processor.pool.run(tasks, [&](int task, int thread) {
+    auto starts_later = [](int own, const Tile& tile) { return own < tile.first_task; };
+    size_t index =
+        std::upper_bound(tiles.begin(), tiles.end(), task, starts_later) - tiles.begin() - 1;
+    const Tile& tile = tiles[index];
+    attend(tile, task - tile.first_task, thread, all + task * partials);
+    if (++finished[index] < tile.spans) return;
+    combine(tile, [&](int span) { return all + (tile.first_task + span) * partials; });
   });
 }
 

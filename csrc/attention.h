@@ -18,7 +18,7 @@ struct AttentionSettings {
   int growth_period;
   // An earlier layer whose keys and values it reads. A row is then only its queries.
   std::optional<int> shared_layer;
-  bool wide_cache;     // f32 rather than f16
+  Format cache_format;
   bool gated = false;  // each query is followed by the logits of a gate on that head's output
 };
 

@@ -51,7 +51,7 @@ class Pass {
  private:
   template <class Task>
   void for_each_row(const Task& task) {
-    batch_.processor.pool.run(batch_.rows(), [&](int row, int) { task(row); });
+    batch_.processor.pool.run_rows(batch_.rows(), hidden_, task);
   }
 
   template <class MaybeNorm>
@@ -123,7 +123,8 @@ class Pass {
 
   void scale(Rows rows, int width, float factor, float cap) {
     if (factor == 1 && !cap) return;
-    for_each_row([&](int row) { kernels_.scale(rows[row], width, factor, cap); });
+    batch_.processor.pool.run_rows(batch_.rows(), width,
+                                   [&](int row) { kernels_.scale(rows[row], width, factor, cap); });
   }
 
   void compute_side_input(const SideInput& side) {

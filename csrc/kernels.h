@@ -19,6 +19,8 @@ constexpr int kPanel = 32;   // outputs in a panel
 constexpr int kGroup = 32;   // inputs in a group, which shares a quantization scale
 constexpr int kBlock = 256;  // inputs multiplied at a time: 16 KiB of bf16 weights, to stay in L1
 constexpr int kPage = 64;    // slots in a page of the key-value cache
+// Positions that one task of attention covers. A sum's order depends on it, so it is fixed.
+constexpr int kSpan = 1024;
 constexpr int kWidestVector = 16;  // floats; a head's values are padded to a multiple of it
 constexpr size_t kEncodedBlockBytes = kBlock * sizeof(float);  // the most that any format needs
 
@@ -43,7 +45,6 @@ struct Lineage {
 
 struct Query {
   const float* vector;  // [dim]
-  float* out;           // [dim]
   Lineage lineage;
 };
 
@@ -55,17 +56,17 @@ struct Scoring {
 };
 
 // One key-value head of one layer. In each page it holds keys as [width][kPage], then values as
-// [kPage][width].
+// [kPage][width]. In int8 a float scale for each key follows, and then one for each value.
 struct Head {
   uint8_t* const* pages;
   size_t offset;  // bytes into a page
   int dim, width;
-  bool wide;  // f32 rather than f16
+  Format format;  // f32, f16 or int8
 };
 
 // Floats of scratch that `attend` needs for each query, in a cache of `slots` slots.
 static constexpr size_t attention_scratch(size_t slots, size_t width) {
-  return slots + kPage + kWidestVector + 2 * width + 1;
+  return slots + kPage + kWidestVector + width;
 }
 
 // One token of the gated delta rule for one head, whose state is [keys][width].
@@ -114,7 +115,10 @@ struct Kernels {
   void (*delta_step)(const DeltaStep&);
 
   void (*write_kv)(const Head&, int slot, const float* key, const float* value);
-  void (*attend)(const Head&, const Query*, int count, Scoring, float* scratch);
+  // Over the positions of one span. For each query, `partials` gets `width` floats of weighted
+  // values, the highest score, and the sum of the weights, which is 0 if it sees none of the span.
+  void (*attend)(const Head&, const Query*, int count, Scoring, int span, float* scratch,
+                 float* partials);
 
   float (*maximum)(const float* values, int count);
   // The sum of exp((value - top) * scale) over the values that are at least `floor`.
@@ -128,6 +132,8 @@ struct Kernels {
 
   // Only reads memory, in so many interleaved streams, and returns a checksum.
   uint32_t (*read)(const uint8_t* bytes, size_t count, int streams);
+  // Only multiplies and adds, as bf16 weights are multiplied, and returns how many products.
+  double (*spin)(int steps);
 };
 
 }  // namespace foretell

@@ -24,6 +24,11 @@ void move_slot(const Head& head, int from, int to) {
   to %= kPage;
   for (int d = 0; d < head.dim; ++d) target[d * kPage + to] = source[d * kPage + from];
   std::copy_n(source + (kPage + from) * head.width, head.width, target + (kPage + to) * head.width);
+  for (int scale = 0; sizeof(Stored) == 1 && scale < 2; ++scale) {
+    size_t at = 2 * kPage * head.width + scale * kPage * sizeof(float);
+    std::memcpy(target + at + to * sizeof(float), source + at + from * sizeof(float),
+                sizeof(float));
+  }
 }
 
 }  // namespace
@@ -32,8 +37,10 @@ int KVPages::add_heads(int count, int dim) {
   require(is_size(heads_.size() + count), "the number of heads is out of range");
   int first = int(heads_.size()), width = round_up(dim, kWidestVector);
   for (int i = 0; i < count; ++i) {
-    heads_.push_back({nullptr, page_bytes_, dim, width, wide});
-    page_bytes_ += size_t(2) * kPage * width * (wide ? 4 : 2);
+    heads_.push_back({nullptr, page_bytes_, dim, width, format});
+    size_t vector =
+        format == Format::int8 ? width + sizeof(float) : width * (format == Format::f32 ? 4 : 2);
+    page_bytes_ += 2 * kPage * vector;
   }
   return first;
 }
@@ -81,7 +88,9 @@ void KVPages::keep(Processor& processor, int length, const std::vector<int>& pat
   while (in_place < count && path[in_place] == in_place) ++in_place;
   if (in_place == count) return;
   reserve(length + in_place, length + count);
-  auto move = wide ? move_slot<float> : move_slot<uint16_t>;
+  auto move = format == Format::f32   ? move_slot<float>
+              : format == Format::f16 ? move_slot<uint16_t>
+                                      : move_slot<int8_t>;
   processor.pool.run(int(heads_.size()), [&](int index, int) {
     for (int i = in_place; i < count; ++i) move(head(index), length + path[i], length + i);
   });

@@ -11,8 +11,8 @@ namespace foretell {
 
 class KVPages : public State {
  public:
-  // `window` is how many positions a query sees, or 0 for all. `wide` is f32 rather than f16.
-  KVPages(int window, bool wide) : window(window), wide(wide) {}
+  // `window` is how many positions a query sees, or 0 for all.
+  KVPages(int window, Format format) : window(window), format(format) {}
 
   // Adds a layer's heads to every page, before any is allocated. Returns the first one's index.
   int add_heads(int count, int dim);
@@ -30,7 +30,7 @@ class KVPages : public State {
   std::unique_ptr<State> fork(int length) const override;
 
   const int window;
-  const bool wide;
+  const Format format;
 
  private:
   int first_needed(int length) const;

@@ -65,7 +65,7 @@ Numpy unpack(const Matrix& matrix, const Processor& processor, const std::vector
 void make_attention(Attention* self, int heads, int kv_heads, int head_dim, float scale, float cap,
                     int window, std::shared_ptr<Rope> rope, std::optional<Norm> query_norm,
                     std::optional<Norm> key_norm, std::optional<Norm> value_norm, float growth,
-                    int growth_period, std::optional<int> shared_layer, bool wide_cache,
+                    int growth_period, std::optional<int> shared_layer, Format cache_format,
                     bool gated) {
   new (self) Attention({heads,
                         kv_heads,
@@ -78,7 +78,7 @@ void make_attention(Attention* self, int heads, int kv_heads, int head_dim, floa
                         growth,
                         growth_period,
                         shared_layer,
-                        wide_cache,
+                        cache_format,
                         gated});
 }
 
@@ -128,6 +128,29 @@ Logits logits_of(const Processor& processor, const Array<float, 1>& row) {
   return {processor.kernels, row.data(), int(row.size())};
 }
 
+// The rows are shared among the threads.
+auto rank(Processor& processor, const std::vector<Array<float, 1>>& rows,
+          const std::vector<Filter>& filters, const std::vector<uint64_t>& keys, int most) {
+  require(filters.size() == rows.size() && keys.size() == rows.size(),
+          "each row needs a filter and a key");
+  require(most > 0, "at least one token must be asked for");
+  std::vector<Logits> logits;
+  for (const auto& row : rows) logits.push_back(logits_of(processor, row));
+  std::vector<std::pair<std::vector<int>, Floats>> ranked(rows.size());
+  std::atomic<bool> starved{false};
+  nb::gil_scoped_release released;
+  std::lock_guard lock(processor.mutex);
+  processor.pool.run_rows(int(rows.size()), rows.empty() ? 0 : logits[0].count, [&](int row) {
+    try {
+      ranked[row] = logits[row].rank(filters[row], keys[row], most);
+    } catch (const std::bad_alloc&) {
+      starved = true;
+    }
+  });
+  if (starved) throw std::bad_alloc();
+  return ranked;
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -173,13 +196,13 @@ NB_MODULE(_core, module) {
       .def_prop_ro("instruction_set", [](const Processor& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Processor& self) { return self.pool.size(); })
       .def("bandwidth", &Processor::bandwidth, "size"_a, "repeats"_a, Released())
+      .def("peak", &Processor::peak, Released())
+      .def_prop_ro("compacts", [](const Processor& self) { return bool(self.kernels.compact); })
       .def("log_sum_exp", [](const Processor& self,
                              Array<float, 1> row) { return logits_of(self, row).log_sum_exp(); })
       .def("cutoff", [](const Processor& self, Array<float, 1> row,
                         const Filter& filter) { return logits_of(self, row).cutoff(filter); })
-      .def("rank",
-           [](const Processor& self, Array<float, 1> row, const Filter& filter, uint64_t key,
-              int most) { return logits_of(self, row).rank(filter, key, most); });
+      .def("rank", rank, "rows"_a, "filters"_a, "keys"_a, "most"_a);
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "processor"_a, "weights"_a, "source"_a, "format"_a)
@@ -210,7 +233,7 @@ NB_MODULE(_core, module) {
       .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "cap"_a,
            "window"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(),
            "value_norm"_a.none(), "growth"_a, "growth_period"_a, "shared_layer"_a.none(),
-           "wide_cache"_a, "gated"_a = false);
+           "cache_format"_a, "gated"_a = false);
 
   nb::class_<Convolution>(module, "Convolution")
       .def(nb::init<Floats, Floats, int>(), "weights"_a, "bias"_a, "taps"_a);

@@ -67,7 +67,9 @@ void Pool::dispatch(int count, const void* task, Call call) {
   announce();
   work(0);
   open_ = false;
-  for (unsigned turn = 0; working_; ++turn) relax(turn);
+  for (const Share& share : shares_) {
+    for (unsigned turn = 0; share.working; ++turn) relax(turn);
+  }
 }
 
 void Pool::work(int thread) {
@@ -85,9 +87,9 @@ void Pool::serve(int thread) {
     await_job(seen);
     seen = job_;
     if (stopping_) return;
-    ++working_;  // before looking: the caller closes the job first and then waits for this count
+    shares_[thread].working = true;  // before looking: the caller closes the job and then waits
     if (open_) work(thread);
-    --working_;
+    shares_[thread].working = false;
   }
 }
 

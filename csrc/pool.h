@@ -26,12 +26,22 @@ class Pool {
     });
   }
 
+  // Calls task(row) for each row of `width` floats. A few rows take less time than a fork-join.
+  template <class Task>
+  void run_rows(int rows, size_t width, const Task& task) {
+    if (rows * width > kLeastShared) return run(rows, [&](int row, int) { task(row); });
+    for (int row = 0; row < rows; ++row) task(row);
+  }
+
  private:
+  static constexpr size_t kLeastShared = 8192;  // floats: some microseconds of work
+
   using Call = void (*)(const void* task, int index, int thread);
 
   struct alignas(128) Share {
     std::atomic<int> next{0};
     int end = 0;
+    alignas(128) std::atomic<bool> working{false};  // its thread may be inside the job
   };
 
   void dispatch(int count, const void* task, Call call);
@@ -45,11 +55,11 @@ class Pool {
   std::vector<std::thread> workers_;
   std::mutex mutex_;
   std::condition_variable wakeup_;
-  std::atomic<int> sleeping_{0};
+  alignas(128) std::atomic<int> sleeping_{0};
 
+  // Only the caller writes to this cache line.
   alignas(128) std::atomic<unsigned> job_{0};
   std::atomic<bool> open_{false}, stopping_{false};
-  std::atomic<int> working_{0};
   const void* task_ = nullptr;
   Call call_ = nullptr;
 };

@@ -20,6 +20,9 @@ class Processor {
   // Bytes a second at which all the threads together read `bytes` of memory: the best of `repeats`.
   double bandwidth(size_t bytes, int repeats);
 
+  // Products of bf16 weights a second, on all the threads together, with no memory to wait for.
+  double peak();
+
   // Gives every thread at least this much scratch.
   void reserve(size_t floats) {
     for (Buffer& buffer : scratch_) buffer.room_for<float>(floats);
@@ -29,6 +32,7 @@ class Processor {
 
   const Kernels& kernels;
   Pool pool;
+  Buffer shared;     // scratch for all the threads
   std::mutex mutex;  // held by whoever uses the pool, the scratch or a cache
 
  private:

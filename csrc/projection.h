@@ -57,8 +57,9 @@ class Multiplier {
   // Several in one fork-join. Their rows follow one another from 0, and none is empty.
   template <class Fill>
   void apply(const std::vector<Job>& jobs, Rows in, Rows out, bool add, const Fill& fill) {
+    if (jobs.empty()) return;
     lay_out(jobs);
-    processor_.pool.run(int(job_of_row_.size()), [&](int row, int) {
+    processor_.pool.run_rows(int(job_of_row_.size()), jobs[0].projection->inputs(), [&](int row) {
       fill(row);
       encode(jobs, row, in[row]);
     });

@@ -9,6 +9,11 @@
 
 namespace {
 
+FORETELL_INLINE Floats widen(const int8_t* from) { return from_bytes(from); }
+FORETELL_INLINE void narrow(int8_t* to, Floats values) {
+  store(to, __builtin_convertvector(to_ints(nearest(values)), Chars));
+}
+
 // out[rows][width] += factors[rows][depth] * stored[depth][width], summed in order of depth.
 template <class Stored>
 struct Mix {
@@ -44,17 +49,25 @@ struct Mix {
     shared = prefetcher;
   }
 
+  template <int Rows, int Vectors>
+  void columns(int row, int column, Prefetcher& prefetcher) const {
+    for (; column + Vectors * kLanes <= width; column += Vectors * kLanes) {
+      tile<Rows, Vectors>(row, column, prefetcher);
+    }
+    constexpr int kFewer = Vectors > kMostVectors ? Vectors / 2 : 1;
+    if constexpr (Vectors > 1) columns<Rows, kFewer>(row, column, prefetcher);
+  }
+
   void run(int rows, const void* needed_next) const {
     Prefetcher prefetcher(needed_next, 0, parts(rows, kMostRows));
-    for (int row = 0; row < rows; row += kMostRows) {
-      with_constant<kMostRows>(least(kMostRows, rows - row), [&](auto count) {
-        constexpr int kRows = count.value;
-        int column = 0;
-        for (; column + kMostVectors * kLanes <= width; column += kMostVectors * kLanes) {
-          tile<kRows, kMostVectors>(row, column, prefetcher);
-        }
-        for (; column < width; column += kLanes) tile<kRows, 1>(row, column, prefetcher);
+    for (int left = parts(rows, kMostRows), row = 0; left; --left) {
+      int count = parts(rows - row, left);
+      with_constant<kMostRows>(count, [&](auto constant) {
+        // Few rows take more columns, or each sum would wait for its own last product.
+        constexpr int kRows = constant.value;
+        columns<kRows, most(kMostVectors, kRows > 2 ? 1 : 8 / kRows)>(row, 0, prefetcher);
       });
+      row += count;
     }
   }
 };
@@ -69,13 +82,34 @@ Stored* value_at(const Head& head, int slot) {
   return keys_of<Stored>(head, slot / kPage) + (kPage + slot % kPage) * head.width;
 }
 
+// Of an int8 cache. That of a slot's value lies kPage after that of its key.
+float* scale_of(const Head& head, int slot) {
+  return reinterpret_cast<float*>(keys_of<int8_t>(head, slot / kPage) + 2 * kPage * head.width) +
+         slot % kPage;
+}
+
+// Stores the scale that fits these values to a byte, and returns its inverse.
+float fit_to_bytes(const float* values, int count, float* scale) {
+  Floats sizes = {};
+  for (int i = 0; i < count; i += kLanes)
+    sizes = larger(sizes, magnitude(load_some(values + i, count - i)));
+  float top = largest(sizes);
+  *scale = top / 127;
+  return top > 1e-30f ? 127 / top : 0;
+}
+
 template <class Stored>
 void write_kv_as(const Head& head, int slot, const float* key, const float* value) {
+  float key_factor = 1, value_factor = 1;
+  if constexpr (sizeof(Stored) == 1) {
+    key_factor = fit_to_bytes(key, head.dim, scale_of(head, slot));
+    value_factor = fit_to_bytes(value, head.dim, scale_of(head, slot) + kPage);
+  }
   Stored* column = keys_of<Stored>(head, slot / kPage) + slot % kPage;
   for (int i = 0; i < head.width; i += kLanes) {
-    narrow(value_at<Stored>(head, slot) + i, load_some(value + i, head.dim - i));
+    narrow(value_at<Stored>(head, slot) + i, load_some(value + i, head.dim - i) * value_factor);
     Stored rounded[kLanes];
-    narrow(rounded, load_some(key + i, head.dim - i));
+    narrow(rounded, load_some(key + i, head.dim - i) * key_factor);
     FORETELL_EACH(lane, kLanes) column[(i + lane) * kPage] = rounded[lane];
   }
 }
@@ -88,89 +122,127 @@ int first_seen(const Lineage& lineage, int window) {
   return window ? most(0, lineage.position + 1 - window) : 0;
 }
 
-// Turns scores by slot into weights by position, from `begin` on, and returns their sum. A position
-// outside the window weighs exactly 0, so it makes no difference where `begin` lies.
-float softmax(float* scores, const Lineage& lineage, int begin, Scoring scoring) {
-  int end = lineage.position + 1;
-  for (int at = most(begin, lineage.trunk); at < end; ++at)
-    scores[at] = scores[slot_of(lineage, at)];
-  if (scoring.cap) scale(scores + begin, end - begin, 1, scoring.cap);
-  for (int at = begin; at < first_seen(lineage, scoring.window); ++at) scores[at] = -kInfinity;
-  store(scores + end, splat(-kInfinity));
-  float top = maximum(scores + begin, parts(end - begin, kLanes) * kLanes);
+// Turns scores by slot into weights by position, for positions [begin, end). Both arrays start at
+// `begin`. A position outside the window weighs exactly 0, so it makes no difference where `begin`
+// lies. Writes the highest score and the sum of the weights.
+void softmax(float* scores, const Lineage& lineage, int begin, int end, Scoring scoring,
+             float* out) {
+  int count = end - begin, hidden = first_seen(lineage, scoring.window) - begin;
+  if (count <= most(0, hidden)) {
+    for (int at = 0; at < count; ++at) scores[at] = 0;
+    out[0] = out[1] = 0;
+    return;
+  }
+  for (int at = most(begin, lineage.trunk); at < end; ++at) {
+    scores[at - begin] = scores[slot_of(lineage, at) - begin];
+  }
+  if (scoring.cap) scale(scores, count, 1, scoring.cap);
+  for (int at = 0; at < hidden; ++at) scores[at] = -kInfinity;
+  store(scores + count, splat(-kInfinity));
+  float top = maximum(scores, parts(count, kLanes) * kLanes);
   Floats sums = {};
-  for (int at = begin; at < end; at += kLanes) {
+  for (int at = 0; at < count; at += kLanes) {
     Floats weights = exponential(load<Floats>(scores + at) - top);
     store(scores + at, weights);
     sums += weights;
   }
-  return total(sums);
+  out[0] = top, out[1] = total(sums);
 }
 
-// Adds the weighted values at positions [at, end) of a lineage, a run of adjacent slots at a time.
-template <class Stored>
-void add_values(const Head& head, const Lineage& lineage, int at, int end, const float* weights,
-                size_t stride, int rows, float* out) {
+// Calls `body(position, slot, count)` for each run of adjacent slots in positions [at, end).
+template <class Body>
+FORETELL_INLINE void for_each_run(const Lineage& lineage, int at, int end, Body body) {
   while (at < end) {
     int slot = slot_of(lineage, at);
-    int run = most(1, least(kPage - slot % kPage, least(end, lineage.trunk) - at));
-    const Stored* values = value_at<Stored>(head, slot);
-    Mix<Stored> mix{weights + at, stride, values, run, head.width, out, size_t(head.width)};
-    at += run;
-    mix.run(rows, at < end ? value_at<Stored>(head, slot_of(lineage, at)) : values);
+    int count = most(1, least(kPage - slot % kPage, least(end, lineage.trunk) - at));
+    body(at, slot, count);
+    at += count;
   }
 }
 
+void multiply_each(float* values, const float* factors, int count) {
+  for (int i = 0; i < count; ++i) values[i] *= factors[i];
+}
+
 template <class Stored>
-void attend_as(const Head& head, const Query* queries, int count, Scoring scoring, float* scratch) {
+void attend_as(const Head& head, const Query* queries, int count, Scoring scoring, int span,
+               float* scratch, float* partials) {
+  auto end_of = [&](const Lineage& lineage) {
+    return least(lineage.position + 1, (span + 1) * kSpan);
+  };
   // All the queries see positions [begin, shared) in the same slots; none sees a slot past `last`.
-  int begin = INT32_MAX, shared = INT32_MAX, last = 0;
+  int begin = INT32_MAX, shared = (span + 1) * kSpan, last = 0;
   for (int i = 0; i < count; ++i) {
     const Lineage& lineage = queries[i].lineage;
-    begin = least(begin, first_seen(lineage, scoring.window) / kPage * kPage);
+    begin = least(begin, most(span * kSpan, first_seen(lineage, scoring.window) / kPage * kPage));
     shared = least(shared, lineage.trunk);
-    last = most(last, slot_of(lineage, lineage.position));
+    last = most(last, slot_of(lineage, end_of(lineage) - 1));
   }
   shared = most(shared, begin);
-  int pages = last / kPage + 1;
-  size_t width = head.width, stride = pages * kPage + kWidestVector;
-  float* vectors = scratch;                // [count][width]
-  float* mixed = vectors + count * width;  // [count][width]
-  float* scores = mixed + count * width;   // [count][stride]
-  float* sums = scores + count * stride;   // [count]
+  int first_page = begin / kPage, pages = most(0, last / kPage + 1 - first_page);
+  size_t width = head.width, stride = pages * kPage + kWidestVector, partial = width + 2;
+  float* vectors = scratch;                 // [count][width]
+  float* scores = vectors + count * width;  // [count][stride]
 
-  memset(mixed, 0, sizeof(float) * count * width);
+  memset(partials, 0, sizeof(float) * count * partial);
   for (int i = 0; i < count; ++i) {
     for (int d = 0; d < head.dim; ++d)
       vectors[i * width + d] = queries[i].vector[d] * scoring.scale;
   }
-  for (int page = begin / kPage; page < pages; ++page) {
+  for (int page = 0; page < pages; ++page) {
     float* out = scores + page * kPage;
     for (int i = 0; i < count; ++i) {
       FORETELL_EACH(v, kPage / kLanes) store(out + i * stride + v * kLanes, Floats{});
     }
-    Mix<Stored>{vectors, width, keys_of<Stored>(head, page), head.dim, kPage, out, stride}.run(
-        count, page + 1 < pages ? keys_of<Stored>(head, page + 1) : value_at<Stored>(head, begin));
+    const Stored* keys = keys_of<Stored>(head, first_page + page);
+    Mix<Stored>{vectors, width, keys, head.dim, kPage, out, stride}.run(
+        count, page + 1 < pages ? keys_of<Stored>(head, first_page + page + 1)
+                                : value_at<Stored>(head, begin));
+    for (int i = 0; sizeof(Stored) == 1 && i < count; ++i) {
+      multiply_each(out + i * stride, scale_of(head, begin + page * kPage), kPage);
+    }
   }
-  for (int i = 0; i < count; ++i) {
-    sums[i] = softmax(scores + i * stride, queries[i].lineage, begin, scoring);
-  }
-  add_values<Stored>(head, queries[0].lineage, begin, shared, scores, stride, count, mixed);
   for (int i = 0; i < count; ++i) {
     const Lineage& lineage = queries[i].lineage;
-    float* own = mixed + i * width;
-    add_values<Stored>(head, lineage, shared, lineage.position + 1, scores + i * stride, 0, 1, own);
-    float inverse = 1 / sums[i];
-    for (int d = 0; d < head.dim; ++d) queries[i].out[d] = own[d] * inverse;
+    float* weights = scores + i * stride;
+    softmax(weights, lineage, begin, end_of(lineage), scoring, partials + i * partial + width);
+    if constexpr (sizeof(Stored) == 1) {
+      for_each_run(lineage, begin, end_of(lineage), [&](int at, int slot, int run) {
+        multiply_each(weights + at - begin, scale_of(head, slot) + kPage, run);
+      });
+    }
   }
+
+  auto add_values = [&](int first, int rows, int from, int end) {
+    const Lineage& lineage = queries[first].lineage;
+    for_each_run(lineage, from, end, [&](int at, int slot, int run) {
+      const float* weights = scores + first * stride + (at - begin);
+      const Stored* values = value_at<Stored>(head, slot);
+      Mix<Stored>{weights, stride, values, run, head.width, partials + first * partial, partial}
+          .run(rows, at + run < end ? value_at<Stored>(head, slot_of(lineage, at + run)) : values);
+    });
+  };
+  add_values(0, count, begin, shared);
+  for (int i = 0; i < count; ++i) add_values(i, 1, shared, end_of(queries[i].lineage));
+}
+
+template <class Body>
+FORETELL_INLINE void with_stored(Format format, Body body) {
+  if (format == Format::f32) body(float{});
+  else if (format == Format::f16) body(uint16_t{});
+  else body(int8_t{});
 }
 
 void write_kv(const Head& head, int slot, const float* key, const float* value) {
-  (head.wide ? write_kv_as<float> : write_kv_as<uint16_t>)(head, slot, key, value);
+  with_stored(head.format,
+              [&](auto stored) { write_kv_as<decltype(stored)>(head, slot, key, value); });
 }
 
-void attend(const Head& head, const Query* queries, int count, Scoring scoring, float* scratch) {
-  (head.wide ? attend_as<float> : attend_as<uint16_t>)(head, queries, count, scoring, scratch);
+void attend(const Head& head, const Query* queries, int count, Scoring scoring, int span,
+            float* scratch, float* partials) {
+  with_stored(head.format, [&](auto stored) {
+    attend_as<decltype(stored)>(head, queries, count, scoring, span, scratch, partials);
+  });
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 
 #include "kernels/formats.h"
 
-#ifdef FORETELL_DOTS_BF16
+#ifdef FORETELL_COMPACTS
 
 namespace {
 
@@ -101,7 +101,7 @@ size_t compact(const uint8_t* panel, int inputs, uint8_t* out) {
 
 namespace {
 
-// With fewer registers and no bf16 product, unpacking would cost more time than it saves.
+// With narrower vectors or no bf16 product, unpacking would cost more time than it saves.
 using Compact = Bf16;
 constexpr decltype(Kernels::compact) compact = nullptr;
 

@@ -160,4 +160,19 @@ uint32_t read(const uint8_t* bytes, size_t count, int streams) {
   return total(sums);
 }
 
+double spin(int steps) {
+  volatile float unknown = 1e-3f;
+  Floats sums[kAccumulators], factor = splat(unknown);
+  FORETELL_EACH(i, kAccumulators) sums[i] = splat(unknown);
+  for (int step = 0; step < steps; ++step) {
+#ifdef FORETELL_DOTS_BF16
+    FORETELL_EACH(i, kAccumulators) sums[i] = dot_bf16(sums[i], Words(factor), Words(factor));
+#else
+    FORETELL_EACH(i, kAccumulators) sums[i] = multiply_add(factor, sums[i], factor);
+#endif
+  }
+  FORETELL_EACH(i, kAccumulators) unknown = total(sums[i]);
+  return double(steps) * kAccumulators * kLanes * sizeof(float) / sizeof(Bf16::Input::values[0]);
+}
+
 }  // namespace

@@ -40,8 +40,9 @@ struct IntegerInput {
   // As the dot products will sum them.
   static int32_t as_start(Ints terms) {
 #ifdef FORETELL_DOTS_PAIRS
-    auto pairs = [&](int at) { return terms[at] + terms[at + 1] + terms[at + 4] + terms[at + 5]; };
-    return int32_t(uint32_t(pairs(2)) << 16 | uint16_t(pairs(0)));
+    int pairs[2] = {};
+    FORETELL_EACH(lane, kLanes) pairs[lane / 2 % 2] += terms[lane];
+    return int32_t(uint32_t(pairs[1]) << 16 | uint16_t(pairs[0]));
 #else
     return total(terms);
 #endif
@@ -55,7 +56,8 @@ struct IntegerInput {
 template <int Middle, int Span>
 struct Dots {
   using Input = IntegerInput<int8_t, Middle ? Middle : kInt8Offset, Span>;
-  static constexpr int kSums = kAccumulators / 2;  // each has an integer sum beside it
+  // Each has an integer sum beside it. Of 16 registers, those take all, or they would wait.
+  static constexpr int kSums = kLanes == 8 ? kAccumulators : kAccumulators / 2;
 
   static FORETELL_INLINE Ints start(int32_t correction) { return correction + Ints{}; }
   static FORETELL_INLINE Words part(Words levels, int) { return levels; }
@@ -147,6 +149,27 @@ struct Quantized : Sized<group_bytes(layout_of(Kind)), header_bytes(layout_of(Ki
     }
   }
 
+#ifdef FORETELL_DOTS_TWO_ROWS
+  // The sums are integers, so a row's are the same with a partner as without.
+  template <int Rows, int Vectors>
+  static FORETELL_INLINE void add_row_pairs(Ints (&dots)[Rows][Vectors], const uint8_t* group,
+                                            int column, const Input* inputs, int index, int span) {
+    FORETELL_EACH(pair, Rows / 2) {
+      FORETELL_EACH(v, Vectors) {
+        Ints &first = dots[2 * pair][v], &second = dots[2 * pair + 1][v];
+        untangle(first, second);
+        FORETELL_EACH(step, 4 / kSpans) {
+          int quad = span * 8 / kSpans + 2 * step, at = index * kGroup + 4 * quad,
+              own = column + v * kLanes;
+          dot_two_rows(first, second, levels(group, quad, own), levels(group, quad + 1, own),
+                       inputs[2 * pair].values + at, inputs[2 * pair + 1].values + at);
+        }
+        untangle(first, second);
+      }
+    }
+  }
+#endif
+
   template <int Rows, int Vectors>
   static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* block,
                                          int column, const Input* inputs, int index,
@@ -161,6 +184,12 @@ struct Quantized : Sized<group_bytes(layout_of(Kind)), header_bytes(layout_of(Ki
         FORETELL_EACH(v, Vectors)
           dots[r][v] = Dot::start(inputs[r].corrections[index * kSpans + span]);
       }
+#ifdef FORETELL_DOTS_TWO_ROWS
+      constexpr int kPaired = Rows / 2 * 2;
+      add_row_pairs(dots, group, column, inputs, index, span);
+#else
+      constexpr int kPaired = 0;
+#endif
       FORETELL_EACH(at, kSpanWords) {
         int word = span * kSpanWords + at;
         Words weights[Vectors];
@@ -171,7 +200,7 @@ struct Quantized : Sized<group_bytes(layout_of(Kind)), header_bytes(layout_of(Ki
              ++line) {
           prefetcher.consumed<parts(kSwept, kLines)>();
         }
-        FORETELL_EACH(r, Rows) {
+        FORETELL_UNROLL for (int r = kPaired; r < Rows; ++r) {
           Words input = inputs[r].word(index, word);
           FORETELL_EACH(v, Vectors) dots[r][v] = Dot::add(dots[r][v], weights[v], input);
         }

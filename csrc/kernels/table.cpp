@@ -12,7 +12,7 @@ extern constexpr Kernels FORETELL_TABLE = {
     FORETELL_NAME, panel_bytes, pack,         unpack,      all_finite, compact,
     encode,        tasks,       multiply,     normalize,   activate,   scale,
     add,           rotate,      add_products, delta_step,  write_kv,   attend,
-    maximum,       sum_exp,     find_above,   bound_noisy, read,
+    maximum,       sum_exp,     find_above,   bound_noisy, read,       spin,
 };
 
 }  // namespace foretell

@@ -2,6 +2,7 @@
 #pragma once
 
 #define FORETELL_DOTS_BF16
+#define FORETELL_COMPACTS
 #include "simd/vnni.h"
 
 namespace {

@@ -57,6 +57,8 @@ def test_prefixes_go_first_then_drafts_and_then_the_newest_request():
     older = new_generation([drafting(draft, budget=budget, gamma=1)], [1] * 10, 400)
     newer = new_generation([], [2] * 10, 400)
     states = {}
+    while not draft.cache_bytes:
+        loop.run_round([older, newer])
     while not loop.caches.preemptions:
         loop.run_round([older, newer])
         states[bool(loop.caches.prefixes.nbytes), bool(draft.cache_bytes)] = True

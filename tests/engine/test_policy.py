@@ -7,6 +7,7 @@ import pytest
 
 from foretell.core.costs import CostModel
 
+import fakes
 from fakes import (
     CLOCK,
     FakeModel,
@@ -149,3 +150,14 @@ def test_a_slow_model_does_not_read_its_prompt_in_crumbs(seconds, most_passes):
     generate(target, prompt=[1] * 300, max_tokens=1)
     assert len(target.passes) <= most_passes
     assert seconds * target.passes[-2] / 24 < 1
+
+
+def test_a_draft_reads_nothing_before_the_first_token_and_only_a_window_after():
+    target, draft = FakeModel(context=9000, free_rows=4), FakeModel(context=9000, free_rows=64)
+    loop = fakes.new_loop(target)
+    generation = fakes.new_generation([drafting(draft)], [1, 2, 3] * 1700, max_tokens=200)
+    while not generation.decoding:
+        loop.run_round([generation])
+    assert not draft.passes
+    assert fakes.finish(loop, generation).stats.drafted
+    assert 1000 < max(map(len, draft.texts)) < 2048

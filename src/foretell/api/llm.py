@@ -126,15 +126,18 @@ def load_models(
     max_context: int | None = None,
     compile: bool | None = None,
     tokenizer: Any = None,
+    cache: str | None = None,
 ) -> Models:
     checks.optional_integer("max_context", max_context, 2)
     check_placement(weights, backend, device)
+    if cache is not None:
+        checks.one_of("cache", cache, ("f32", "f16", "int8"))
     checks.optional_integer("threads", threads, 1, 1024)
     if not isinstance(compile, bool | None):
         raise checks.refusal("compile", "True, False or None", compile)
     if compile and backend == "native":
         raise ForetellError("compile is for the torch back end; the native one needs none")
-    placement = Placement("torch" if compile else backend, device, weights, max_context)
+    placement = Placement("torch" if compile else backend, device, weights, max_context, cache)
     source = Source.find(model, tokenizer, revision, adapter)
     return Models(source, placement, threads, compiled=bool(compile))
 
@@ -153,8 +156,9 @@ def load(
     compile: bool | None = None,
     tokenizer: Any = None,
     cache_memory: int | str | None = None,
+    cache: str | None = None,
 ) -> LLM:
-    """Load a hub id, a folder, or a transformers model with its `tokenizer`."""
+    """Load a hub id, a folder, a GGUF file, or a transformers model with its `tokenizer`."""
     sharing = Sharing(cache_memory=cache_memory)
     models = load_models(
         model,
@@ -167,5 +171,6 @@ def load(
         max_context=max_context,
         compile=compile,
         tokenizer=tokenizer,
+        cache=cache,
     )
     return LLM(Runtime(models, draft, max_context, sharing))

@@ -99,6 +99,7 @@ class Placement:
     device: str = "auto"
     weights: str | None = None
     context: int | None = None  # that the user wants
+    cache: str | None = None  # the format of keys and values
 
 
 def find_adapter(location: Location | Adapter | None) -> Adapter | None:
@@ -230,10 +231,15 @@ class Models:
                 adapter,
                 merge=merge,
                 wanted_context=placement.context,
+                cache=placement.cache,
             )
         except UnsupportedModelError as error:
             if placement.backend == "native" or isinstance(source.origin, GgufCheckpoint):
                 raise
+            if placement.cache:
+                raise UnsupportedModelError(
+                    f"cache needs the native back end, but {error}"
+                ) from error
             if not has_torch():
                 advice = 'the torch back end is missing: pip install "foretell[torch]"'
                 raise UnsupportedModelError(f"{error}, and {advice}") from error
@@ -269,5 +275,5 @@ def check_native(origin: Any, placement: Placement) -> None:
     if placement.device not in ("auto", "cpu"):
         raise UnsupportedModelError(f"the native back end does not run on {placement.device}")
     undecided = placement.backend == placement.device == "auto"
-    if undecided and placement.weights not in QUANTIZED and _has_cuda():
+    if undecided and placement.weights not in QUANTIZED and not placement.cache and _has_cuda():
         raise UnsupportedModelError("a CUDA device is faster")

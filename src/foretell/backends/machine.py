@@ -45,9 +45,23 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
     return [mount / each for each in (own, *own.parents)]
 
 
+def _performance_cores() -> int:
+    """On Apple silicon, whose efficiency cores would hold up every fork-join. Elsewhere it is 0."""
+    count, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    if ask := getattr(ctypes.CDLL(None), "sysctlbyname", None):
+        ask(
+            b"hw.perflevel0.physicalcpu",
+            ctypes.byref(count),
+            ctypes.byref(size),
+            None,
+            ctypes.c_size_t(0),
+        )
+    return count.value
+
+
 def default_threads(root: Path = ROOT) -> int:
     """One for each physical core, within the affinity mask and the control groups' quotas."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    limits = [_performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for group in (*_cgroups(root, ""), *_cgroups(root, "cpu")):

@@ -50,6 +50,7 @@ class ModelFlags:
     max_context: Annotated[int | None, Option(min=2, help="Tokens of prompt and answer.")] = None
     compile: Annotated[bool | None, Option(help="Compile the pass, on the torch back end.")] = None
     cache_memory: Annotated[str | None, Option(help="For keys and values, such as 4GB.")] = None
+    cache: Annotated[str | None, Option(help="Their format: f16, f32 or int8.")] = None
 
     def load(self, draft: Draft, sharing: Sharing | None = None) -> Runtime:
         settings = asdict(self)
@@ -187,7 +188,14 @@ def deciding(target: ModelFlags, framing: PromptFlags, options: Options) -> list
 
     Sampling settings count only where given, so that a flag added in a later release changes none.
     """
-    keys = ("model", "adapter", "weights", "revision", "max_context")
+    keys = (
+        "model",
+        "adapter",
+        "weights",
+        "revision",
+        "max_context",
+        *["cache"] * bool(target.cache),
+    )
     unset = SamplingFlags().options()
     return [
         {key: getattr(target, key) for key in keys},

@@ -32,6 +32,10 @@ there, and so is most of what a summary copies."""
 LEAST_WINDOW = 48
 """Tokens. A draft that can afford to read fewer would guess too badly to be judged."""
 
+MOST_WINDOW = 2048
+"""Tokens that a draft model sees at most; it then starts anew with half as many. Past this, a
+small model's keys and values are a third of what each of its steps reads."""
+
 # What time and a step of a draft model are worth.
 
 HIT_RATE = 0.7

@@ -73,6 +73,9 @@ class ModelDrafter(Drafter):
     def bytes_held(self, context: Context) -> int:
         return self.cache(context).nbytes if context in self._sequences else 0
 
+    def has_begun(self, context: Context) -> bool:
+        return context in self._sequences
+
     def has_guessed(self, context: Context) -> bool:
         """In this round."""
         return context in self._sequences and bool(self._sequences[context].expanded)

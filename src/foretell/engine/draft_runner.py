@@ -24,6 +24,7 @@ class DraftRunner:
     def __init__(self, prices: Prices) -> None:
         self._prices = prices
         self._drafts = WeakKeyDictionary[LoadedDraft, _Timings]()
+        self._reading_round, self._reading_seconds = 0, 0.0  # that are left in that round
 
     def costs(self, drafter: ModelDrafter) -> CostModel:
         timings = self._drafts.get(drafter.draft)
@@ -34,12 +35,51 @@ class DraftRunner:
         self._drafts[drafter.draft] = timings
         return timings.costs
 
-    def fit_window(self, generation: Generation, drafter: ModelDrafter) -> bool:
+    def is_ready(self, generation: Generation, drafter: ModelDrafter, worth: float) -> bool:
+        """Whether a draft can take a step now. It reads what it must for that, as time allows.
+
+        It begins on a prompt only after the first token, and reads a chunk of it in each round.
+        `worth` is the tokens that its first step should gain.
+        """
+        context, few = generation.context, tuning.CHUNK_ROWS[0]  # so few ride along in the step
+        if self._reading_round != self._prices.round:
+            self._reading_round, self._reading_seconds = (
+                self._prices.round,
+                self._prices.chunk_seconds,
+            )
+        may_read = drafter.fixed or self._reading_seconds > 0
+        # Its cache is made late, so that it can begin with what another request's has read.
+        if not (may_read or drafter.has_begun(context)) or not self._fit_window(
+            generation, drafter
+        ):
+            return False
+        cache, costs = drafter.cache(context), self.costs(drafter)
+        if not drafter.fixed and worth < self._prices.rate * costs.seconds(1, [0]):
+            return cache.lag <= few
+        while cache.lag > few and (drafter.fixed or self._reading_seconds > 0):
+            rows, start = min(tuning.CHUNK_ROWS[-1], cache.lag - few // 2), time.perf_counter()
+            cache.prefill(rows)
+            self._reading_seconds -= time.perf_counter() - start
+            self._record(drafter, [generation], rows, start)
+        return cache.lag <= few
+
+    def step(
+        self,
+        drafter: ModelDrafter,
+        work: Mapping[Proposal, Sequence[Node]],
+        payers: Sequence[Generation],
+    ) -> None:
+        start = time.perf_counter()
+        self._record(drafter, payers, drafter.step(work), start)
+
+    def _fit_window(self, generation: Generation, drafter: ModelDrafter) -> bool:
         """Settles how much of the text a draft reads. False if it lacks the time or memory."""
         affordable = self._affordable_tokens(generation, drafter)
         if affordable < 0:
             return False
         cache, most = drafter.cache(generation.context), drafter.draft.model.context
+        if not drafter.fixed and not drafter.taps:
+            most = min(most, tuning.MOST_WINDOW)
         span = min(cache.length, most // 2, int(tuning.PREFILL_SHARE * affordable))
         # What has been read is given up only for a lag that is far longer.
         too_long = cache.lag > max(affordable, 2 * (cache.span - cache.lag)) or cache.span >= most
@@ -48,26 +88,6 @@ class DraftRunner:
                 return False
             cache.restart(span)
         return cache.claim(tuning.MOST_ROWS)
-
-    def keep_pace(self, generation: Generation, drafter: ModelDrafter, left: int) -> None:
-        """Reads as far into the prompt as the target, which has `left` tokens to go."""
-        if self.fit_window(generation, drafter):
-            cache = drafter.cache(generation.context)
-            due = cache.lag - cache.span * left // generation.context.prompt_length
-            if left:  # a small model's rows are cheapest in large chunks
-                due -= due % tuning.CHUNK_ROWS[-1]
-            self._prefill(generation, drafter, cache.lag - due)
-
-    def step(
-        self,
-        drafter: ModelDrafter,
-        work: Mapping[Proposal, Sequence[Node]],
-        payers: Sequence[Generation],
-    ) -> None:
-        for generation in payers:  # a short lag rides along in the step itself
-            self._prefill(generation, drafter, tuning.CHUNK_ROWS[0])
-        start = time.perf_counter()
-        self._record(drafter, payers, drafter.step(work), start)
 
     def _affordable_tokens(self, generation: Generation, drafter: ModelDrafter) -> int:
         """How many a draft may read before its next step. It is negative if no step would pay."""
@@ -79,14 +99,6 @@ class DraftRunner:
         at_stake = saving * (context.limit - len(context.tokens) - 1)
         seconds = min(self._prices.balance(generation, drafter) - step, at_stake)
         return int(seconds / prefill_row_seconds(costs)) if seconds > 0 else -1
-
-    def _prefill(self, generation: Generation, drafter: ModelDrafter, lag: int) -> None:
-        """Reads until no more than `lag` tokens are left."""
-        cache = drafter.cache(generation.context)
-        while (rows := min(tuning.CHUNK_ROWS[-1], cache.lag - lag)) > 0:
-            start = time.perf_counter()
-            cache.prefill(rows)
-            self._record(drafter, [generation], rows, start)
 
     def _record(
         self, drafter: ModelDrafter, payers: Sequence[Generation], rows: int, start: float

@@ -64,8 +64,6 @@ class Policy:
         context, left = generation.context, generation.unread - count
         for drafter in generation.drafters:
             drafter.read(context, context.prompt_length - left)
-            if isinstance(drafter, ModelDrafter):
-                self._runner.keep_pace(generation, drafter, left)
 
     def share_states(
         self, generation: Generation, cache: Cache, logits: Logits, nodes: Sequence[int]
@@ -119,7 +117,10 @@ class Policy:
         openings = [
             (proposal, node)
             for proposal, generation in drafting.items()
-            if drafter in generation.accounts and self._runner.fit_window(generation, drafter)
+            if drafter in generation.accounts
+            and self._runner.is_ready(
+                generation, drafter, tuning.HIT_RATE * proposal.root.unguessed
+            )
             for node in drafter.frontier(proposal, floor)
         ]
         openings.sort(key=lambda opening: -opening[1].chance)  # so parents come first

@@ -13,6 +13,10 @@ def prefill_row_seconds(costs: CostModel) -> float:
     return costs.seconds(rows, [0]) / rows
 
 
+def _chunk_seconds(pass_seconds: float) -> float:
+    return max(tuning.CHUNK_SECONDS, tuning.CHUNK_PASSES * pass_seconds)
+
+
 class Prices:
     """Each round calls `begin`, then `record_pass` and `record_round`."""
 
@@ -31,6 +35,10 @@ class Prices:
         self.row_seconds = 0.0  # what each drafted row added to the pass
         self._set_prices()
 
+    @property
+    def chunk_seconds(self) -> float:
+        return _chunk_seconds(self.pass_seconds)
+
     def prompt_rows(self, context: int) -> int:
         """The size of the next chunk of prompt."""
         sizes = tuning.CHUNK_ROWS
@@ -38,7 +46,7 @@ class Prices:
             # One row and then a few show what a pass and a row cost, before any draft is priced.
             return sizes[1] if self.costs.most_rows else 1
         seconds = self.costs.curve(1, sizes[-1], [context])
-        limit = max(tuning.CHUNK_SECONDS, tuning.CHUNK_PASSES * seconds[0])
+        limit = _chunk_seconds(seconds[0])
         return max((size for size in sizes if seconds[size - 1] <= limit), default=sizes[0])
 
     def balance(self, generation: Generation, drafter: Drafter) -> float:

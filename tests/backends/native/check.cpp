@@ -94,6 +94,7 @@ double block_error(Processor& processor, Ggml source, int rows) {
 // Between them, its layers have every kind of norm, activation and attention.
 Decoder decoder(const std::string& set, int threads, Format format) {
   auto processor = std::make_shared<Processor>(set, threads);
+  Format cache = format == Format::f32 || format == Format::int8 ? format : Format::f16;
   auto made = [&](int outputs, int inputs) {
     return Projection({linear(*processor, format, outputs, inputs)});
   };
@@ -112,7 +113,7 @@ Decoder decoder(const std::string& set, int threads, Format format) {
                                                                0.1f,
                                                                16,
                                                                shared,
-                                                               format == Format::f32});
+                                                               cache});
     Block mixing{rms, made(mixer->inputs(), kHidden), made(kHidden, mixer->outputs()), {}, 1};
     Block feeding{centered, made(kInner << gated, kHidden), made(kHidden, kInner), rms, 0.2f};
     return Layer{mixing, mixer, {FeedForward{feeding, activation, {}}}, 0.9f};

@@ -110,7 +110,9 @@ class Trial {
     settings.scoring = {0.3f, 2.0f * pick(0, 1), pick(0, 1) * pick(1, 80)};
     settings.rope = std::make_shared<Rope>(Rope{floats(pick(1, dim / 2), 1), 1});
     settings.growth_period = 1;
-    settings.wide_cache = seed_ % 2;
+    settings.cache_format = seed_ % 3 == 0   ? Format::f32
+                            : seed_ % 3 == 1 ? Format::f16
+                                             : Format::int8;
     settings.gated = pick(0, 1);
     return std::make_shared<Attention>(settings);
   }

@@ -29,7 +29,7 @@ def attention(**changes):
         "heads": 2, "kv_heads": 1, "head_dim": 4, "scale": 0.5, "cap": 0, "window": 0,
         "rope": _core.Rope([1.0, 0.1], 1.0), "query_norm": None, "key_norm": None,
         "value_norm": None, "growth": 0, "growth_period": 1, "shared_layer": None,
-        "wide_cache": False,
+        "cache_format": _core.Format.f16,
     }  # fmt: skip
     return _core.Attention(**usual | changes)
 
@@ -87,16 +87,19 @@ def test_a_model_of_the_wrong_shape(settings):
         lambda m, c: c.positions([0]),
         lambda m, c: m.forward([(c, [-1], 1)], rows(1), rows(1)),
         lambda m, c: m.forward([(c, [-1], 1)], rows(1), taps=[2]),
-        lambda m, c: m.forward([(c, [-1], 1)], rows(1), taps=[-1]),
+        lambda m, c: m.forward([(c, [-1], 1)], rows(1), taps=[-3]),
+ lambda m, c: m.forward([(c, [-1], 1)], rows(1), direct=rows(1)),
+ lambda m, c: _core.Projection([_core.Linear(pack(PROCESSOR, rows(1), "f32"), [], None)]).apply(PROCESSOR, rows(1, 7)),
         lambda m, c: _core.Projection([]),
         lambda m, c: _core.Projection([_core.Linear(None, [], None)]),
         lambda m, c: _core.Norm([1.0], [1.0, 1.0], 0),
         lambda m, c: _core.Matrix(PROCESSOR, None, _core.Format.f32, _core.Format.f32),
         lambda m, c: pack(PROCESSOR, rows(0), "f32"),
         lambda m, c: pack(PROCESSOR, rows(1), "f32").unpack(PROCESSOR, [1]),
-        lambda m, c: pack(PROCESSOR, rows(1), "int8").unpack(PROCESSOR, [0]),
-        lambda m, c: PROCESSOR.rank(rows(1, 0)[0], _core.Filter(0, 0, 1, 0), 0, 1),
-        lambda m, c: PROCESSOR.rank(rows(1)[0], _core.Filter(0, 0, 1, 0), 0, 0),
+        lambda m, c: pack(PROCESSOR, rows(1), "int8").unpack(PROCESSOR, [-1]),
+        lambda m, c: PROCESSOR.rank([*rows(1, 0)], [_core.Filter(0, 0, 1, 0)], [0], 1),
+        lambda m, c: PROCESSOR.rank([*rows(1)], [_core.Filter(0, 0, 1, 0)], [0], 0),
+        lambda m, c: PROCESSOR.rank([*rows(1)], [], [0], 1),
         lambda m, c: _core.Processor("portable", 0),
     ],
 )
@@ -112,7 +115,7 @@ def test_a_bad_call_is_refused_and_leaves_the_cache_usable(call):
 def test_odd_numbers_give_tokens_in_range_or_none(odd):
     for values in (np.float32([1, odd, 2] * 20), np.full(60, odd, np.float32)):
         for settings in [(odd, 5, 0.5, 0.1), (1, -3, odd, odd), (1, 0, 0.5, 0), (0, 0, 1, 0)]:
-            tokens, _ = PROCESSOR.rank(values, _core.Filter(*settings), 1, 99)
+            [(tokens, _)] = PROCESSOR.rank([values], [_core.Filter(*settings)], [1], 99)
             assert set(tokens) <= set(range(60))
 
 

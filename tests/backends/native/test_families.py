@@ -133,7 +133,8 @@ def test_a_draft_that_skips_a_layer_is_the_same_on_both_back_ends(saved):
             with pytest.raises(ForetellError, match="none can be skipped"):
                 model.sharing_weights(LayerChoice(None, (1,)), None)
         return
-    native, other = (model.sharing_weights(LayerChoice(None, (1,)), None) for model in models)
+    skipped = 0 if models[0].is_recurrent else 1  # transformers needs an attention layer left
+    native, other = (each.sharing_weights(LayerChoice(None, (skipped,)), None) for each in models)
     assert distance(native, tiny.chain_logits(other, TOKENS)) < 1e-4
     assert distance(native, tiny.reference_logits(built, TOKENS)) > 0.05
 

@@ -1,8 +1,13 @@
+from itertools import accumulate
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from foretell.backends.layers import LayerChoice
+from foretell.backends.native import weights
+from foretell.backends.native.model import Processor, new_processor
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
 
@@ -27,7 +32,7 @@ def test_sixteen_bit_files_are_read_exactly(tmp_path, instruction_set, dtype, fo
     built = tiny.model().to(dtype).float()
     built.model.rotary_emb = tiny.model().model.rotary_emb  # whose frequencies are not rounded
     folder = tiny.save(built, tmp_path, dtype)
-    assert load(folder).weights.format == format
+    assert load(folder).weight_bytes == load(folder, format).weight_bytes
     logits = tiny.chain_logits(load(folder, "f32"), TOKENS)
     assert np.abs(logits - tiny.reference_logits(built, TOKENS)).max() < 1e-4
 
@@ -48,6 +53,16 @@ def test_compact_storage_gives_the_same_bits_from_fewer_bytes(tmp_path, monkeypa
     assert logits[0].tobytes() == logits[1].tobytes()
     shrinks = compact.weights.processor.instruction_set == "avx512"
     assert (compact.weight_bytes < 0.82 * ordinary.weight_bytes) == shrinks
+
+
+@pytest.mark.parametrize(("eight_rows", "pays"), [(1.2, True), (1.4, False)])
+def test_compact_storage_is_chosen_by_its_time(monkeypatch, eight_rows, pays):
+    """It takes 0.7 of the ordinary form's time for one row."""
+    times = accumulate([0, 0.7, 0, 1, 0, eight_rows, 0, 1] * 3)
+    monkeypatch.setattr(weights, "time", SimpleNamespace(perf_counter=lambda: next(times)))
+    monkeypatch.setattr(weights, "_LEAST_TIMED_WEIGHTS", 100)
+    monkeypatch.setattr(Processor, "compacts", True)
+    assert weights.compact_pays(new_processor(1), np.ones((64, 32), np.float32)) == pays
 
 
 def test_chosen_layers_equal_a_model_built_from_them(target):

@@ -36,7 +36,7 @@ class Assembly:
         self._terms = terms
         # Of the decoder whose caches it runs on.
         self._cached_layers: Sequence[int] = lender._cached_layers if lender else layers
-        self._wide_cache: bool = lender._wide_cache if lender else weights.is_f32
+        self._cache_format: str = lender._cache_format if lender else weights.cache_format
         self._ropes: dict[Rope, _core.Rope] = {}  # equal ones share their angles in a pass
         self.weight_bytes = 0  # that a pass of one row reads
 
@@ -117,7 +117,7 @@ class Assembly:
             growth=mixer.growth,
             growth_period=mixer.growth_period,
             shared_layer=None if shared is None else self._cached_layers.index(shared),
-            wide_cache=self._wide_cache,
+            cache_format=_core.Format[self._cache_format],
             gated=mixer.gated,
         )
 

@@ -29,10 +29,9 @@ class NativeLogits:
         self.hidden = hidden or {}
 
     def rank(self, rows: Sequence[int], draws: Sequence[Draw], count: int) -> list[Ranking]:
-        return [
-            Ranking(*self._processor.rank(self._edited(row, draw), _filter(draw), draw.key, count))
-            for row, draw in zip(rows, draws, strict=True)
-        ]
+        edited = [self._edited(row, draw) for row, draw in zip(rows, draws, strict=True)]
+        filters, keys = [*map(_filter, draws)], [draw.key for draw in draws]
+        return [Ranking(*each) for each in self._processor.rank(edited, filters, keys, count)]
 
     def logprobs(self, row: int, tokens: Sequence[int]) -> list[float]:
         values = self.values[row]

@@ -74,6 +74,7 @@ class NativeModel:
         *,
         merge: bool = False,
         wanted_context: int | None = None,
+        cache: str | None = None,
     ) -> "NativeModel":
         """`format` is None to keep what is stored. With `merge`, the adapter becomes part of the
         weights."""
@@ -96,7 +97,7 @@ class NativeModel:
             if not format:
                 report_widened(name, source, formats)
             packed = changes if merge else changes._replace(terms={})
-            weights = Weights(name, description, source, parts, processor, formats, packed)
+            weights = Weights(name, description, source, parts, processor, formats, packed, cache)
             return NativeModel(weights, kept, {} if merge else changes.terms)
 
     def sharing_weights(self, layers: LayerChoice, adapter: Adapter | None) -> "NativeModel":

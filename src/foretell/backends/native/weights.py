@@ -1,6 +1,7 @@
 """A description's weights, packed for the engine."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from foretell.core.errors import explained
 from foretell.core.sampling import Floats
 
 _FORMATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_LEAST_TIMED_WEIGHTS = 48 << 20  # fewer would be read from the processor's cache
 
 
 def pack(processor: _core.Processor, weights: NDArray[Any] | Blocks, format: str) -> _core.Matrix:
@@ -26,11 +28,30 @@ def pack(processor: _core.Processor, weights: NDArray[Any] | Blocks, format: str
         if weights.type == format:
             return _core.Matrix(processor, np.ascontiguousarray(weights.data), _core.Ggml[format])
         weights = weights.floats()
-    if format == "bf16" and os.environ.get("FORETELL_COMPACT") != "0":
-        format = "compact"  # the same bits in less memory, where the instruction set has it
     source = _core.Format[_FORMATS[weights.dtype.name]]
     raw = np.ascontiguousarray(weights).view(np.uint8)
     return _core.Matrix(processor, raw, source, _core.Format[format])
+
+
+def compact_pays(processor: _core.Processor, weights: NDArray[Any] | Blocks) -> bool:
+    """Whether bf16 is faster in its 12-bit form, which gives the same bits from less memory.
+
+    Unpacking it competes with the arithmetic, so both forms are timed for one row and for a tree.
+    """
+    if (asked := os.environ.get("FORETELL_COMPACT")) or not processor.compacts:
+        return asked != "0"
+    if isinstance(weights, Blocks) or weights.size < _LEAST_TIMED_WEIGHTS:
+        return True
+    sample = weights[: 2 * _LEAST_TIMED_WEIGHTS // weights.shape[1]]
+    matrices = [pack(processor, sample, format) for format in ("compact", "bf16")]
+    projections = [_core.Projection([_core.Linear(each, [], None)]) for each in matrices]
+    seconds = np.zeros((3, 2, 2))  # [repeat, rows, form]
+    for repeat, rows, form in np.ndindex(seconds.shape):
+        inputs, start = np.ones(((1, 8)[rows], sample.shape[1]), np.float32), time.perf_counter()
+        projections[form].apply(processor, inputs)
+        seconds[repeat, rows, form] = time.perf_counter() - start
+    compact, ordinary = seconds.min(0).sum(0)
+    return bool(compact <= ordinary)
 
 
 def shared_table(description: Description, source: WeightSource, formats: Formats) -> Table | None:
@@ -56,16 +77,19 @@ class Weights:
         processor: _core.Processor,
         formats: Formats,
         changes: Changes = NO_CHANGES,
+        cache: str | None = None,
     ) -> None:
         self.name = name
         self.description = description
         self.processor = processor
-        self.is_f32: bool = all(
+        is_f32 = all(
             each == "f32"
             for part, each in formats.items()
             if isinstance(part, Linear) and not part.precise
         )
+        self.cache_format = cache or ("f32" if is_f32 else "f16")
         self._formats = formats
+        self._compact: bool | None = None  # whether bf16 is held in 12 bits, once that is known
         self.matrices: dict[Linear, _core.Matrix] = {}
         self.vectors: dict[Norm | Vector, Floats] = {}
         self.biases: dict[Linear | Norm, Floats] = {}
@@ -98,13 +122,21 @@ class Weights:
             if term := changes.terms.get(part.name):
                 floats = weights.floats() if isinstance(weights, Blocks) else weights
                 weights = floats.astype(np.float32) + term.up @ term.down
-            self.matrices[part] = pack(self.processor, weights, self._format(part, changes))
+            self.matrices[part] = self._pack(weights, self._format(part, changes))
             if part.bias:
                 self.biases[part] = source.bias(part)
         else:
             self.vectors[part] = source.weights(part)
             if isinstance(part, Norm) and part.centered:
                 self.biases[part] = source.bias(part)
+
+    def _pack(self, weights: NDArray[Any] | Blocks, format: str) -> _core.Matrix:
+        """The first matrix, which is the output layer, settles how all hold bf16."""
+        if format == "bf16" and self._compact is None:
+            self._compact = compact_pays(self.processor, weights)
+        return pack(
+            self.processor, weights, "compact" if format == "bf16" and self._compact else format
+        )
 
     def _load_table(self, table: Table, source: WeightSource, changes: Changes) -> None:
         head = self.description.head

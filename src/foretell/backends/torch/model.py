@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.machine import free_memory
@@ -20,6 +21,8 @@ from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Cache, Step
 from foretell.core.tree import Tree
 
+# All but cuDNN's, which plans anew for every shape, and each round has another.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _STATE_NAMES = ("cache_params", "state")
 _CACHE_NAMES = ("cache", *_STATE_NAMES, "past_key_values")
 _UNBOUNDED_CONTEXT = 32_768  # for a model whose config names no limit
@@ -87,6 +90,7 @@ class TorchModel:
         return StateCache(self._usage) if self.is_recurrent else TorchCache(self._usage)
 
     @torch.no_grad()
+    @sdpa_kernel(_ATTENTION_KERNELS)
     def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> list[TorchLogits]:
         outputs = []
         for cache, tree, scored in steps:
