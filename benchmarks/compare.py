@@ -1,7 +1,7 @@
 """Foretell against OpenVINO GenAI, llama.cpp and transformers, and against its own plain decoding.
 
-Run setup_peers.sh first, and leave the machine alone: all the heats take some hours on two
-cores. Each heat's figures are added to the results file as it ends.
+Run setup_peers.sh first, and leave the machine alone: all the suites take some hours on two
+cores. Each suite's figures are added to the results file as it ends.
 """
 
 import argparse
@@ -12,8 +12,8 @@ from pathlib import Path
 import files
 import unpaired
 from engines import TARGET
-from heats import HEATS, Track
-from race import Case, table
+from suites import SUITES, Setup
+from timing import Case, table
 from transformers import AutoTokenizer
 
 from foretell.bench.cases import WARM_UP, load_cases, spread
@@ -23,11 +23,11 @@ TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
 
 
 def main() -> None:
-    heats = {heat.__name__: heat for heat in (*HEATS, *unpaired.HEATS, *files.HEATS)}
+    suites = {suite.__name__: suite for suite in (*SUITES, *unpaired.SUITES, *files.SUITES)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder given to setup_peers.sh")
     parser.add_argument("prompts", type=Path, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--heats", nargs="*", choices=heats, default=list(heats))
+    parser.add_argument("--suites", "--heats", nargs="*", choices=suites, default=list(suites))
     parser.add_argument("--tasks", nargs="+", default=["chat", *TASKS])
     parser.add_argument("--per-task", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=64)
@@ -47,7 +47,7 @@ def main() -> None:
     rows = spread(rows, arguments.per_task * (len(TASKS) + 1))
     built_in = {row.task: row.content for row in load_cases(None, None)}
     tuning = [WARM_UP, *(built_in[task] for task in ("explain", "code", "summarize"))]
-    track = Track(
+    setup = Setup(
         arguments.peers.resolve(),
         [
             Case(row.task, chat(row.content), row.content)
@@ -61,13 +61,15 @@ def main() -> None:
     )
 
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
-    for name in arguments.heats:
-        with track.stack:
-            results[name] = heats[name](track)
+    for name in arguments.suites:
+        with setup.stack:
+            results[name] = suites[name](setup)
         arguments.results.write_text(json.dumps(results))
-    everyone = {name: own for heat in results.values() for name, own in heat["contenders"].items()}
-    for name, heat in results.items():
-        print(f"\n## {name}\n\n{table(heat, everyone)}")
+    everyone = {
+        name: own for suite in results.values() for name, own in suite["contenders"].items()
+    }
+    for name, suite in results.items():
+        print(f"\n## {name}\n\n{table(suite, everyone)}")
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ def main():
     tokenizer = numbers_tokenizer()
     chain = foretell.DraftModel(small, tokenizer=tokenizer, gamma=GAMMA)
     with foretell.load(large, tokenizer=tokenizer, draft=chain, compile=True) as llm:
-        target, draft = llm._runtime.models.target, llm._runtime.teams.loaded(chain).model
+        target, draft = llm._runtime.models.target, llm._runtime.registry.loaded(chain).model
         seconds = {rows: pass_seconds(target, rows) for rows in (1, 8, 16, 32, 64)}
         for rows, each in seconds.items():
             print(f"A pass of {rows:2} rows: {each * 1000:.2f} ms, {each / seconds[1]:.2f}x")

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from engines import THREADS, LlamaServer, Server
-from heats import llama_drafts
+from suites import llama_drafts
 
 import foretell
 from foretell.bench.cases import WARM_UP, load_cases

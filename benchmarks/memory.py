@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from engines import SMALL, TARGET, Server, serve_command
 from transformers import AutoTokenizer
 
-from foretell.api.drafts import DraftModel
-from foretell.api.llm import load_models
 from foretell.bench.cases import load_cases
+from foretell.runtime.models import load_models
+from foretell.settings.drafts import DraftModel
 
 NEW_TOKENS = 24
 PROMPT_TOKENS = 48  # so that each request grows into a second page

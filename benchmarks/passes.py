@@ -6,9 +6,9 @@ import time
 
 from engines import TARGET
 
-from foretell.api.llm import load_models
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
+from foretell.runtime.models import load_models
 
 ROWS = (1, 4, 8, 16)
 CHUNK = 128

@@ -22,14 +22,14 @@ import numpy as np
 from engines import SMALL, TARGET
 
 import foretell
-from foretell.api.models import Models, Placement, Source
-from foretell.api.runtime import Runtime, Sharing
 from foretell.backends.native.logits import NativeLogits
 from foretell.backends.native.model import new_processor
 from foretell.bench.cases import load_cases, spread
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
+from foretell.runtime.models import Models, Placement, Source
+from foretell.runtime.runtime import EngineConfig, Runtime
 
 # Milliseconds by rows, of SmolLM2-1.7B in bf16 and of SmolLM2-135M in int8.
 MACHINES = {
@@ -152,7 +152,7 @@ class Replay(Models):
         """Each answer's stats, from a runtime that starts knowing nothing."""
         CLOCK.machine, CLOCK.random = machine, np.random.default_rng(0)
         real, time.perf_counter = time.perf_counter, lambda: CLOCK.now
-        runtime, stats = Runtime(self, draft, None, Sharing(cache_bytes=0)), []
+        runtime, stats = Runtime(self, draft, None, EngineConfig(cache_bytes=0)), []
         for answer in self.answers:
             options = {"temperature": 0, "max_tokens": min(max_tokens or 999, len(answer["top"]))}
             options["chat_template_kwargs"] = answer["variables"]
@@ -181,12 +181,12 @@ def record(arguments: argparse.Namespace) -> None:
     options = {"temperature": 0, "top_logprobs": 6, "chat_template_kwargs": variables}
     with foretell.load(arguments.model, draft=None) as llm:
         results = llm.generate_many(chats, max_tokens=arguments.max_tokens, **options)
-        target, reader = llm._runtime.models.target, llm._runtime.reader
+        target, requests = llm._runtime.models.target, llm._runtime.requests
         answers = [
             {
                 "messages": chat,
                 "variables": variables,
-                "prompt": reader.read(chat, options).prompt,
+                "prompt": requests.build(chat, options).prompt,
                 "tokens": result.tokens,
                 "top": result.top_logprobs,
             }

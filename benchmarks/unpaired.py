@@ -1,11 +1,11 @@
-"""Heats for drafts that do not share the target's tokenizer."""
+"""Suites for drafts that do not share the target's tokenizer."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from engines import SMALL, UNPAIRED, LlamaServer, Worker
-from heats import AUTO, Track, against
-from race import Case, Contender, race
+from suites import AUTO, Setup, against
+from timing import Case, Contender, compare
 from transformers import AutoTokenizer
 
 # Model-written. The general draft can guess little of their answers.
@@ -28,9 +28,9 @@ def rendered(cases: Iterable[Case], *, thinking: bool) -> list[Case]:
     return [case._replace(prompt=tokens(case.text)) for case in cases]
 
 
-def run(track: Track, contenders: list[Contender], cases: Iterable[Case], **settings: Any) -> Any:
-    warm_up, *timed = rendered([track.tuning[0], *cases], thinking=settings.get("thinking", False))
-    return race(contenders, timed, warm_up, settings.get("count", track.count))
+def run(setup: Setup, contenders: list[Contender], cases: Iterable[Case], **settings: Any) -> Any:
+    warm_up, *timed = rendered([setup.tuning[0], *cases], thinking=settings.get("thinking", False))
+    return compare(contenders, timed, warm_up, settings.get("count", setup.count))
 
 
 def options(*, thinking: bool = False) -> dict[str, Any]:
@@ -39,41 +39,41 @@ def options(*, thinking: bool = False) -> dict[str, Any]:
     return {"chat_template_kwargs": {"enable_thinking": thinking}, **greedy}
 
 
-def no_sibling(track: Track) -> Any:
-    engine, plain = track.foretell(model=UNPAIRED), "3B plain"
+def no_sibling(setup: Setup) -> Any:
+    engine, plain = setup.foretell(model=UNPAIRED), "3B plain"
     contenders = [
         Contender(plain, engine, options()),
         against(plain, "3B lookup", engine, options() | {"draft": ["lookup"]}),
         against(plain, "3B default", engine, options() | AUTO),
     ]
-    return run(track, contenders, track.cases)
+    return run(setup, contenders, setup.cases)
 
 
-def no_sibling_thinking(track: Track) -> Any:
-    engine, plain, own = track.foretell(model=UNPAIRED), "3B thinking plain", options(thinking=True)
+def no_sibling_thinking(setup: Setup) -> Any:
+    engine, plain, own = setup.foretell(model=UNPAIRED), "3B thinking plain", options(thinking=True)
     contenders = [Contender(plain, engine, own), against(plain, "3B thinking", engine, own | AUTO)]
-    return run(track, contenders, track.cases, thinking=True)
+    return run(setup, contenders, setup.cases, thinking=True)
 
 
-def shortest(track: Track, count: int) -> list[Case]:
+def shortest(setup: Setup, count: int) -> list[Case]:
     """The peers read a prompt slowly."""
-    return sorted(track.cases, key=lambda case: len(case.prompt))[:count]
+    return sorted(setup.cases, key=lambda case: len(case.prompt))[:count]
 
 
-def no_sibling_llama(track: Track) -> Any:
-    """llama.cpp refuses a draft with another tokenizer. Both of its other settings race."""
+def no_sibling_llama(setup: Setup) -> Any:
+    """llama.cpp refuses a draft with another tokenizer. Both of its other settings run."""
     base = "3B, beside llama.cpp"
-    contenders = [Contender(base, track.foretell(model=UNPAIRED), options() | AUTO)]
+    contenders = [Contender(base, setup.foretell(model=UNPAIRED), options() | AUTO)]
     for flags in ("", "--spec-type ngram-simple"):
-        server = track.start(LlamaServer(track.peers, "bf16", flags, model="unpaired"))
+        server = setup.start(LlamaServer(setup.peers, "bf16", flags, model="unpaired"))
         contenders.append(Contender(f"3B llama.cpp {flags or 'plain'}", server, base=base))
-    return run(track, contenders, shortest(track, len(track.cases) // 2))
+    return run(setup, contenders, shortest(setup, len(setup.cases) // 2))
 
 
-def no_sibling_transformers(track: Track) -> Any:
+def no_sibling_transformers(setup: Setup) -> Any:
     base = "3B, beside transformers"
-    contenders = [Contender(base, track.foretell(model=UNPAIRED), options() | AUTO)]
-    engine = track.start(Worker("transformers", model=UNPAIRED, draft=SMALL))
+    contenders = [Contender(base, setup.foretell(model=UNPAIRED), options() | AUTO)]
+    engine = setup.start(Worker("transformers", model=UNPAIRED, draft=SMALL))
     settings = {
         "plain": {},
         "assistant": {"assistant": {}},
@@ -82,29 +82,31 @@ def no_sibling_transformers(track: Track) -> Any:
     for name, own in settings.items():
         greedy = own | {"do_sample": False}
         contenders.append(Contender(f"3B transformers {name}", engine, greedy, base))
-    return run(track, contenders, shortest(track, len(track.cases) // 6))
+    return run(setup, contenders, shortest(setup, len(setup.cases) // 6))
 
 
-def unrelated(track: Track) -> Any:
-    engine, plain = track.foretell(), "plain, beside GPT-2"
+def unrelated(setup: Setup) -> Any:
+    engine, plain = setup.foretell(), "plain, beside GPT-2"
     drafted = {"draft": ["openai-community/gpt2"]}
-    return track.race(Contender(plain, engine), against(plain, "drafted by GPT-2", engine, drafted))
+    return setup.compare(
+        Contender(plain, engine), against(plain, "drafted by GPT-2", engine, drafted)
+    )
 
 
-def hard_text(track: Track) -> Any:
-    engine, results = track.foretell(model=UNPAIRED), {}
-    for count in (track.count, 16):
+def hard_text(setup: Setup) -> Any:
+    engine, results = setup.foretell(model=UNPAIRED), {}
+    for count in (setup.count, 16):
         plain = f"hard text, {count} tokens, plain"
         drafted = against(
             plain, f"hard text, {count} tokens", engine, options() | AUTO | {"forget": True}
         )
         cases = [Case(task, [], text) for task, text in HARD.items()]
-        heat = run(track, [Contender(plain, engine, options()), drafted], cases, count=count)
-        results |= heat["contenders"]
-    return heat | {"contenders": results}
+        suite = run(setup, [Contender(plain, engine, options()), drafted], cases, count=count)
+        results |= suite["contenders"]
+    return suite | {"contenders": results}
 
 
-HEATS = (
+SUITES = (
     no_sibling,
     no_sibling_thinking,
     no_sibling_llama,

@@ -17,10 +17,12 @@ Run = Callable[[list[int], int, dict[str, Any]], tuple[list[int], float, float]]
 
 def foretell(threads: int, **settings: Any) -> Run:
     from foretell import DraftModel, Lookup
-    from foretell.api.llm import load_models
-    from foretell.api.runtime import Runtime, Sharing
+    from foretell.runtime.models import load_models
+    from foretell.runtime.runtime import EngineConfig, Runtime
 
-    runtime = Runtime(load_models(threads=threads, device="cpu", **settings), None, None, Sharing())
+    runtime = Runtime(
+        load_models(threads=threads, device="cpu", **settings), None, None, EngineConfig()
+    )
 
     def part(draft: Any) -> Any:
         if isinstance(draft, dict):

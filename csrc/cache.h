@@ -1,4 +1,4 @@
-// All that a decoder's mixers remember of one sequence.
+// One sequence's KV cache and recurrent state.
 //
 // The first length() tokens are kept. The nodes of a tree follow as pending, in the order in which
 // they were run, until keep() chooses a path among them.

@@ -1,4 +1,4 @@
-// Keys and values, in pages that are allocated on use and copied only on write.
+// The paged KV cache: keys and values, in pages that are allocated on use and copied only on write.
 //
 // A kept token lies in the slot of its position, and pending nodes follow. All the layers that have
 // one window share their pages, which are then large enough to be huge pages. A page is freed once

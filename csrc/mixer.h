@@ -10,7 +10,7 @@ struct Place {
   int state, index;
 };
 
-// Immutable. What it remembers of a sequence is a State in that sequence's cache.
+// Immutable. What it keeps of a sequence is a State in that sequence's cache.
 class Mixer {
  public:
   virtual ~Mixer() = default;

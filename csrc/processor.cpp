@@ -22,7 +22,9 @@ namespace {
 
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> sets;
-#if defined(__x86_64__)
+#if defined(FORETELL_EMULATED)
+  sets = {&avx512_kernels, &vnni_kernels, &skylake_kernels, &avxvnni_kernels};
+#elif defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
   bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

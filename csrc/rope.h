@@ -1,4 +1,4 @@
-// Rotary position embeddings.
+// Rotary position embeddings (RoPE).
 #pragma once
 
 #include <cmath>
@@ -6,7 +6,7 @@
 
 namespace foretell {
 
-// Turns the first size() values of a head, in pairs that lie half of that apart.
+// Rotates the first size() values of a head, in pairs that lie half of that apart.
 struct Rope {
   std::vector<float> frequencies;  // radians a position, for each pair
   float scale;                     // YaRN's and LongRoPE's attention factor

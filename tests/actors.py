@@ -4,8 +4,9 @@ import numpy as np
 import tokenizers
 
 from foretell import Lookup
-from foretell.api.llm import LLM, load_models
-from foretell.api.runtime import Runtime, Sharing
+from foretell.api import LLM
+from foretell.runtime.models import load_models
+from foretell.runtime.runtime import EngineConfig, Runtime
 
 import tiny
 from fakes import FakeModel
@@ -63,7 +64,7 @@ def runtime(folder, says, tokenizer=None):
         return values
 
     models.target = FakeModel(logits_after, len(tokenizer), context=4000)
-    result = Runtime(models, Lookup(2, 3), None, Sharing(cache_bytes=1 << 20))
+    result = Runtime(models, Lookup(2, 3), None, EngineConfig(cache_bytes=1 << 20))
     job_for = result.job_for
     result.job_for = lambda request, options: (
         prompts.append(request.prompt),

@@ -1,10 +1,25 @@
+import io
+import socket
+import sys
+import threading
 import time
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
+from typing import NamedTuple
 
+import openai
 import pytest
 import transformers
 
 import foretell
+from foretell import DraftModel, Lookup
 from foretell.backends.native import _core
+from foretell.cli import main
+from foretell.runtime.models import load_models
+from foretell.runtime.runtime import EngineConfig, Runtime
+from foretell.server.app import create_app
+from foretell.server.listener import new_server
+from foretell.server.settings import Settings
 
 import fakes
 import tiny
@@ -45,3 +60,52 @@ def llm(target):
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("FORETELL_ISA", request.param)
     return request.param
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["foretell", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return Ran(exit.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def start(target, draft):
+    """Starts real servers on loopback, which stop with the test."""
+    with ExitStack() as stack:
+
+        def serve(model=target, drafters=None, config=None, runtime=None, **settings):
+            drafters = drafters or [DraftModel(draft, gamma=3), Lookup(1, 3)]
+            config = config or EngineConfig(cache_bytes=1 << 26)
+            runtime = runtime or Runtime(load_models(model, device="cpu"), drafters, None, config)
+            stack.enter_context(closing(runtime.scheduler))
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            chosen = Settings("tiny", **settings)
+            server = new_server(create_app(runtime, chosen), chosen)
+            thread = threading.Thread(target=server.run, args=([listener],))
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(setattr, server, "should_exit", True)
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            client = openai.OpenAI(
+                base_url=f"{url}/v1", api_key=settings.get("api_key", "none"), max_retries=0
+            )
+            return SimpleNamespace(url=url, client=stack.enter_context(client), runtime=runtime)
+
+        yield serve
+
+
+@pytest.fixture
+def client(start):
+    return start().client

@@ -13,7 +13,7 @@ FORETELL_INLINE Words widen_bytes(Words bytes, int pair) {
 }
 
 FORETELL_INLINE Ints settled(__m512i sums) {
-#ifdef __AVX512F__  // and not an emulation of it
+#ifndef FORETELL_EMULATED
   asm("" : "+v"(sums));
 #endif
   return Ints(sums);

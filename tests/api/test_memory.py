@@ -24,7 +24,7 @@ def test_a_small_budget_changes_no_text_and_is_kept(target, draft, backend, limi
         monkeypatch.setattr(
             runtime.models.target,
             "forward",
-            lambda steps: (forward(steps), peaks.append(runtime.budget.used))[0],
+            lambda steps, taps: (forward(steps), peaks.append(runtime.budget.used))[0],
         )
         results = llm.generate_many(prompts, **options)
     assert [(each.tokens, each.logprobs) for each in results] == expected
@@ -52,7 +52,7 @@ def test_sizes_as_people_write_them():
 def test_a_huge_prompt_is_refused_after_little_tokenizing(tmp_path, monkeypatch):
     folder = tiny.save(tiny.model(max_position_embeddings=100_000), tmp_path)
     with foretell.load(folder, draft=None, device="cpu") as llm:
-        tokenizer, sizes = llm._runtime.reader.tokenizer, []
+        tokenizer, sizes = llm._runtime.requests.tokenizer, []
         encode = tokenizer.encode
         monkeypatch.setattr(
             tokenizer, "encode", lambda text, **how: sizes.append(len(text)) or encode(text, **how)

@@ -10,6 +10,7 @@ from foretell import DraftModel, Lookup
 
 import tiny
 
+pytestmark = pytest.mark.slow
 QUESTIONS = ["Why is the sea salty?", "Write a Python function that reverses a string."]
 STORY = "The cat sat on the mat. The dog sat on the log. The cat saw the dog, and the dog saw"
 

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 import foretell
 from foretell import DraftModel, ForetellError
-from foretell.api.llm import load_models
+from foretell.runtime.models import load_models
 
 import tiny
 from tiny import adapted

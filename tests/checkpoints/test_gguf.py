@@ -9,8 +9,8 @@ import pytest
 
 import foretell
 from foretell import ForetellError
-from foretell.api.catalog import cached_models
-from foretell.api.llm import load_models
+from foretell.runtime.catalog import cached_models
+from foretell.runtime.models import load_models
 
 import families
 import ggufs
@@ -76,7 +76,7 @@ def test_the_files_end_tokens_and_sampling_settings(reference, llm, tmp_path):
     ggufs.save(reference, tmp_path / "m.gguf", metadata=metadata)
     with foretell.load(tmp_path / "m.gguf", draft=None) as other:
         assert other.generate("a", max_tokens=9).tokens == tokens[: tokens.index(tokens[4]) + 1]
-        assert other._runtime.reader.read("a", {}).sampling.temperature == 0.7
+        assert other._runtime.requests.build("a", {}).sampling.temperature == 0.7
 
 
 def split(built, folder, name="m-Q4_K_M"):

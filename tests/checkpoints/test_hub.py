@@ -14,8 +14,8 @@ from huggingface_hub import constants
 
 import foretell
 from foretell import ForetellError
-from foretell.api.models import Source
 from foretell.cli.pull import pull
+from foretell.runtime.models import Source
 
 import tiny
 

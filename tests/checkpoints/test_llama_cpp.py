@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import foretell
-from foretell.api.llm import load_models
 from foretell.checkpoints.gguf import file
+from foretell.runtime.models import load_models
 from foretell.text import gguf
 
 import families

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from foretell.api.llm import LLM
+from foretell.api import LLM
 
 from terminals import Terminal
 

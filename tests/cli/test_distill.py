@@ -9,10 +9,10 @@ import transformers
 
 import foretell
 from foretell import DraftModel, ForetellError
-from foretell.api.llm import load_models
 from foretell.distill import training
-from foretell.distill.student import Student
+from foretell.distill.trainer import Trainer
 from foretell.distill.workspace import Workspace
+from foretell.runtime.models import load_models
 
 import tiny
 from families import FAMILIES
@@ -42,6 +42,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("kind", ["early exit", "another model"])
+@pytest.mark.slow
 def test_acceptance_rises_and_the_text_stays(distill, llm, reference, tmp_path, kind):
     blurred = tiny.save(tiny.blurred(reference, 0.4), tmp_path / "base")
     untuned = DraftModel("self", exit_layer=1, gamma=4)
@@ -61,6 +62,7 @@ def test_acceptance_rises_and_the_text_stays(distill, llm, reference, tmp_path, 
     assert sum(r.stats.accepted for r in after) > 1.3 * sum(r.stats.accepted for r in before)
 
 
+@pytest.mark.slow
 def test_a_draft_with_another_tokenizer_learns_the_answers_as_text(
     distill, llm, reference, tmp_path
 ):
@@ -111,7 +113,7 @@ def test_both_back_ends_and_peft_read_the_adapter_alike(distill, target, tmp_pat
 
 @pytest.mark.parametrize(
     ("owner", "method", "call"),
-    [(Workspace, "save_progress", 3), (Student, "learn", 7), (Workspace, "finish", 0)],
+    [(Workspace, "save_progress", 3), (Trainer, "step", 7), (Workspace, "finish", 0)],
 )
 def test_a_killed_job_ends_as_an_unbroken_one_does(
     quick, tmp_path, monkeypatch, owner, method, call

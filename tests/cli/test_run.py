@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from foretell.api.drafts import DraftModel, Lookup
 from foretell.cli.flags import DraftFlags, ModelFlags
 from foretell.cli.terminal import show_answer
 from foretell.core.results import Part, Piece
+from foretell.settings.drafts import DraftModel, Lookup
 
 import tiny
 

@@ -13,6 +13,8 @@ import openai
 import psutil
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "hi"}]
 SEEDED = {"max_tokens": 20, "temperature": 1, "seed": 3}
 HEAD = """

@@ -22,7 +22,7 @@ from fakes import (
 
 
 def propose(drafter, tokens, **settings):
-    proposal = Proposal(new_generation([drafter], tokens, **settings).context)
+    proposal = Proposal(new_generation([drafter], tokens, **settings).sequence)
     drafter.extend(proposal, 0.02)
     while isinstance(drafter, ModelDrafter) and (nodes := drafter.frontier(proposal, 0.02)):
         drafter.step({proposal: nodes})

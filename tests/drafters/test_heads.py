@@ -10,10 +10,10 @@ import torch
 
 import foretell
 from foretell import DraftModel, ForetellError
-from foretell.api.siblings import published_head
 from foretell.backends.native.head import NativeHead
 from foretell.backends.native.model import NativeModel
 from foretell.drafters.model import ModelDrafter
+from foretell.runtime.siblings import published_head
 
 import fakes
 import families
@@ -52,7 +52,7 @@ def guesses(monkeypatch):
 
     def spy(drafter, proposal, forecast):
         for path, row in zip(forecast.paths, forecast.rows, strict=True):
-            seen.append((list(proposal.context.tokens), path, forecast.logits.values[row]))
+            seen.append((list(proposal.sequence.tokens), path, forecast.logits.values[row]))
         vote(drafter, proposal, forecast)
 
     def timed(forward, seconds):
@@ -83,12 +83,12 @@ def test_logits_are_the_references_after_every_kind_of_round(head, guesses, gamm
     prompt = [*tiny.random_tokens(40), tiny.END, 7, 8]  # it is read in chunks
     draft = [DraftModel(head.draft, weights="f32", gamma=gamma), "lookup"]
     with foretell.load(head.target, draft=draft, backend="native") as llm:
-        llm._runtime.teams.loaded(draft[0]).size = 1e-3  # as its passes will turn out to cost
+        llm._runtime.registry.loaded(draft[0]).size = 1e-3  # as its passes will turn out to cost
         for turn in range(2):
             with foretell.load(head.target, draft=None, backend="native") as other:
                 plain = other.generate(prompt, **OPTIONS)
             wrong = [token + (at % 5 == 4) for at, token in enumerate(plain.tokens)]
-            request = llm._runtime.reader.read(prompt, OPTIONS)
+            request = llm._runtime.requests.build(prompt, OPTIONS)
             job = llm._runtime.job_for(dataclasses.replace(request, prediction=tuple(wrong)), {})
             llm._runtime.scheduler.submit([job])
             result = llm._runtime.result(job)

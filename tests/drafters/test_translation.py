@@ -12,8 +12,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from foretell.backends.native.logits import NativeLogits
-from foretell.core.context import Conversation
 from foretell.core.sampling import Sampling
+from foretell.core.sequence import Conversation
 from foretell.drafters.lookup import LookupDrafter
 from foretell.drafters.translation import Translated, Translation, translate_prompt
 from foretell.engine.generation import Generation

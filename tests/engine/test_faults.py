@@ -31,13 +31,13 @@ from fakes import (
 STAGES = {
     "acquire": (PrefixCache, "acquire", lambda _, tokens, *rest: tokens),
     "read": (LookupDrafter, "read", lambda _, context, length: context.tokens),
-    "guess": (LookupDrafter, "extend", lambda _, proposal, floor: proposal.context.tokens),
-    "draft": (ModelDrafter, "_vote", lambda _, proposal, forecast: proposal.context.tokens),
+    "guess": (LookupDrafter, "extend", lambda _, proposal, floor: proposal.sequence.tokens),
+    "draft": (ModelDrafter, "_vote", lambda _, proposal, forecast: proposal.sequence.tokens),
     "pass": (FakeModel, "_run", lambda _, cache, tree, scored: [*cache.tokens, *tree.tokens]),
-    "emit": (Generation, "emit", lambda generation, *rest: generation.context.tokens),
-    "observe": (ModelDrafter, "observe", lambda _, proposal, logits: proposal.context.tokens),
+    "emit": (Generation, "emit", lambda generation, *rest: generation.sequence.tokens),
+    "observe": (ModelDrafter, "observe", lambda _, proposal, logits: proposal.sequence.tokens),
     "keep": (FakeCache, "keep", lambda cache, path: cache.tokens),
-    "deliver": (Generation, "take_piece", lambda generation: generation.context.tokens),
+    "deliver": (Generation, "take_piece", lambda generation: generation.sequence.tokens),
     "retire": (LookupDrafter, "release", lambda _, context: context.tokens),
 }
 ONCE = ("acquire", "read", "retire")

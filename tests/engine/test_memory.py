@@ -63,9 +63,9 @@ def test_prefixes_go_first_then_drafts_and_then_the_newest_request():
         loop.run_round([older, newer])
         states[bool(loop.caches.prefixes.nbytes), bool(draft.cache_bytes)] = True
     assert list(states)[:3] == [(True, True), (False, True), (False, False)]
-    lengths = [len(each.context.tokens) for each in (older, newer)]
+    lengths = [len(each.sequence.tokens) for each in (older, newer)]
     loop.run_round([older, newer])
-    assert [len(each.context.tokens) for each in (older, newer)] == [lengths[0] + 1, lengths[1]]
+    assert [len(each.sequence.tokens) for each in (older, newer)] == [lengths[0] + 1, lengths[1]]
 
 
 def test_an_answer_that_outgrows_the_budget_fails_alone_with_both_numbers():

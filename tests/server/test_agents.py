@@ -33,7 +33,7 @@ def agent(start, target):
 
 
 def check_history(server):
-    prompt = server.runtime.reader.tokenizer.decode(server.runtime.prompts[-1])
+    prompt = server.runtime.requests.tokenizer.decode(server.runtime.prompts[-1])
     assert re.findall(r"High at (\w{4})", prompt) == ["Bres", "Cóbh", "Oslo"]
     assert (prompt.count("<tool_call>"), prompt.count("<think>Let me look.</think>Wait.")) == (3, 2)
 

@@ -12,8 +12,8 @@ import openai
 import pytest
 from pydantic import ValidationError
 
-from foretell.api.runtime import Sharing
 from foretell.backends.native.model import NativeModel
+from foretell.runtime.runtime import EngineConfig
 from foretell.server.completions import CompletionBody
 from foretell.server.settings import MOST_BODY_BYTES
 
@@ -49,7 +49,7 @@ def gate(monkeypatch):
     opened, forward = threading.Event(), NativeModel.forward
     opened.passes = []
 
-    def held(model, steps):
+    def held(model, steps, taps=()):
         opened.passes.append(model)
         assert opened.wait(30)
         return forward(model, steps)
@@ -176,7 +176,7 @@ def test_a_long_invalid_list_makes_one_error():
 
 
 def test_a_lack_of_memory_and_a_dead_engine_are_503(start):
-    server = start(sharing=Sharing(cache_memory="100KB"))
+    server = start(config=EngineConfig(cache_memory="100KB"))
     status, text, _ = fetch(server.url, {"prompt": "a" * 300})
     assert (status, "cache_memory is 0.1 MB" in text) == (503, True)
     assert gauge(server.url, "cache_memory_limit_bytes") == 100_000

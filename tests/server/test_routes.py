@@ -8,8 +8,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from foretell import DraftModel
-from foretell.api.runtime import Sharing
 from foretell.backends.native.model import NativeModel
+from foretell.runtime.runtime import EngineConfig
 
 import tiny
 
@@ -162,8 +162,8 @@ def test_a_request_can_turn_drafting_off_but_name_no_model(client, draft):
 def test_a_second_turn_runs_only_its_new_tokens_if_sharing_is_on(
     start, llm, draft, monkeypatch, shared
 ):
-    sharing = Sharing(cache_bytes=1 << 26, across_requests=shared)
-    client = start(drafters=DraftModel(draft, gamma=2), sharing=sharing).client
+    config = EngineConfig(cache_bytes=1 << 26, across_requests=shared)
+    client = start(drafters=DraftModel(draft, gamma=2), config=config).client
     first, rows, forward = tiny.random_tokens(500), [], NativeModel.forward
     second = [*first, 1, 2, 3]
     expected = llm.generate(second, max_tokens=4).text
@@ -171,7 +171,7 @@ def test_a_second_turn_runs_only_its_new_tokens_if_sharing_is_on(
     monkeypatch.setattr(
         NativeModel,
         "forward",
-        lambda m, steps: rows.append(len(steps[0].tree)) or forward(m, steps),
+        lambda m, steps, taps=(): rows.append(len(steps[0].tree)) or forward(m, steps),
     )
     reply = client.completions.create(model="tiny", prompt=second, max_tokens=4)
     assert reply.choices[0].text == expected

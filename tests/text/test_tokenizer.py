@@ -8,8 +8,8 @@ import mistral_common
 import pytest
 import sentencepiece
 
-from foretell.api.models import Source
 from foretell.checkpoints.folder import Folder
+from foretell.runtime.models import Source
 
 import tiny
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, cast
 
 from pydantic import ValidationError
 
-from foretell.api.options import Options
-from foretell.api.runtime import Runtime
 from foretell.batch import openai
 from foretell.batch.layouts import kept_name
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
 from foretell.engine.scheduler import Job
 from foretell.prompts.rows import Row, ToPrompt
+from foretell.runtime.runtime import Runtime
 from foretell.server.errors import Failure
+from foretell.settings.options import Options
 
 _IN_FLIGHT = 64
 

@@ -3,11 +3,10 @@
 import json
 from typing import Any
 
-from foretell.api.options import Options
-from foretell.api.runtime import Runtime
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
 from foretell.prompts.rows import as_prompt
+from foretell.runtime.runtime import Runtime
 from foretell.server.bodies import Body
 from foretell.server.encoding import Json, fragments
 from foretell.server.errors import Failure
@@ -15,6 +14,7 @@ from foretell.server.exchange import Exchange
 from foretell.server.replies import Reply, Serving
 from foretell.server.routes import ROUTES
 from foretell.server.settings import Settings
+from foretell.settings.options import Options
 
 _URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 

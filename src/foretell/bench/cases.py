@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from foretell.api.options import Options, Reader
 from foretell.core.errors import ForetellError
 from foretell.prompts.files import ANY_COLUMNS, open_prompts
 from foretell.prompts.rows import Columns, Row, ToPrompt
+from foretell.runtime.requests import RequestBuilder
+from foretell.settings.options import Options
 
 WARM_UP = "Describe how a bicycle's gears work, step by step."
 
@@ -43,11 +44,13 @@ def load_cases(path: Path | None, limit: int | None, columns: Columns = ANY_COLU
         return spread(map(checked, prompts), limit)
 
 
-def check_cases(reader: Reader, rows: Sequence[Row], to_prompt: ToPrompt, options: Options) -> None:
-    reader.read([0], options)  # so that a bad setting is not taken for a bad row
+def check_cases(
+    requests: RequestBuilder, rows: Sequence[Row], to_prompt: ToPrompt, options: Options
+) -> None:
+    requests.build([0], options)  # so that a bad setting is not taken for a bad row
     for row in rows:
         try:
-            reader.read(to_prompt(row.content), {**options, "response_format": None})
+            requests.build(to_prompt(row.content), {**options, "response_format": None})
         except ForetellError as error:
             raise ForetellError(f"line {row.line}: {error}") from error
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from huggingface_hub.utils.tqdm import tqdm
 
-from foretell.api.drafts import Draft, DraftModel, describe
-from foretell.api.options import Options
-from foretell.api.runtime import Runtime
 from foretell.bench.cases import WARM_UP, check_cases
 from foretell.bench.figures import Figures, add_up
 from foretell.core.results import Result
 from foretell.prompts.rows import Row, ToPrompt
+from foretell.runtime.runtime import Runtime
+from foretell.settings.drafts import Draft, DraftModel, describe
+from foretell.settings.options import Options
 from foretell.text.tokenizer import Prompt
 
 PLAIN = "plain"
@@ -66,7 +66,7 @@ def compare(
     options: Options,
 ) -> Report:
     """Drafters may remember earlier prompts, as they do in use, but never the one being timed."""
-    check_cases(runtime.reader, rows, to_prompt, options)
+    check_cases(runtime.requests, rows, to_prompt, options)
     models, bandwidths = runtime.models, []
     with ExitStack() as stack:
         contenders = _contenders(runtime, drafts, stack)
@@ -92,16 +92,16 @@ def compare(
 
 
 def _contenders(runtime: Runtime, drafts: Mapping[str, Draft], stack: ExitStack) -> list[Contender]:
-    teams = {runtime.teams.resolve(None): (PLAIN, "none")}
+    choices = {runtime.registry.resolve(None): (PLAIN, "none")}
     for name, draft in drafts.items():
-        parts = runtime.teams.resolve(draft)
-        teams.setdefault(parts, (describe(parts) if name == "auto" else name, name))
+        parts = runtime.registry.resolve(draft)
+        choices.setdefault(parts, (describe(parts) if name == "auto" else name, name))
     contenders = [
-        Contender(name, runtime, parts, flag=flag) for parts, (name, flag) in teams.items()
+        Contender(name, runtime, parts, flag=flag) for parts, (name, flag) in choices.items()
     ]
     drafted = {
-        runtime.teams.loaded(part): part.name
-        for parts in teams
+        runtime.registry.loaded(part): part.name
+        for parts in choices
         for part in parts
         if isinstance(part, DraftModel)
     }
@@ -109,7 +109,7 @@ def _contenders(runtime: Runtime, drafts: Mapping[str, Draft], stack: ExitStack)
         if (
             loaded.shares_tokens
             and not loaded.taps
-            and loaded.model.context >= runtime.reader.context
+            and loaded.model.context >= runtime.requests.context
         ):
             alone = runtime.running(loaded.model)
             stack.callback(alone.scheduler.close)

@@ -14,9 +14,9 @@ from foretell.chat.messages import Turn, normalized
 from foretell.chat.parser import Expectation, ReplyParser, ThinkTags
 from foretell.chat.probes import Probes
 from foretell.chat.tools import Offer, Tool
-from foretell.core.context import Conversation
 from foretell.core.errors import ForetellError
 from foretell.core.protocols import Grammar, Parser
+from foretell.core.sequence import Conversation
 from foretell.text.grammar import Compiled, Grammars, Lark
 from foretell.text.tokenizer import Tokenizer
 from foretell.text.vocabulary import Vocabulary
@@ -26,7 +26,7 @@ _WRAPPERS = ("<response>", "</response>")  # Granite 3's, around an answer that 
 
 @dataclass(frozen=True)
 class Asked:
-    """A request's part in a conversation, checked."""
+    """The checked settings of a request that affect its conversation."""
 
     messages: Sequence[object]
     variables: Mapping[str, Any]
@@ -117,12 +117,12 @@ class Chat:
 
     @cached_property
     def _format(self) -> CallFormat:
-        """A template that has no known format of its own gets the commonest."""
+        """The template's tool-call format, or the commonest one if it has no known format."""
         return self.probes.call_format or HERMES
 
     @cached_property
     def _declared(self) -> Any:
-        """The checkpoint's own, unless a format that streams and has a grammar reads the same."""
+        """The checkpoint's `response_template`, unless a built-in format reads the same."""
         probes = self.probes
         think = declared_think_tags(probes.declared or {})
         same = not think or (probes.think_tags and probes.think_tags.closer == think.closer)
@@ -170,7 +170,7 @@ class Chat:
         format = self._format if binds_calls else None
         try:
             return self.grammars.compile(
-                lark, answer_rule(lark, content, format, offer, spaced=spaced, free=free)
+                lark, answer_rule(lark, content, format, offer, spaced=spaced)
             )
         except ForetellError:
             if strict or not any(tool.schema for tool in offer.callable):

@@ -17,7 +17,7 @@ from foretell.text.vocabulary import Vocabulary
 
 
 class Controls:
-    """They are the special tokens, and the other added tokens that the chat template writes."""
+    """The control tokens: special ones, and other added ones that the chat template writes."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: Callable[[], Vocabulary]) -> None:
         source = str(tokenizer.inner.chat_template)
@@ -31,7 +31,7 @@ class Controls:
         self.mark = f"mark{secrets.randbelow(10**24):024}mark"
 
     def marked(self, value: Any) -> Any:
-        """Every string in it."""
+        """The value with the control tokens in each of its strings marked."""
         if isinstance(value, str) and self._ids:
             return self._spellings.sub(lambda found: found[0][0] + self.mark + found[0][1:], value)
         if isinstance(value, Mapping):
@@ -39,7 +39,7 @@ class Controls:
         return list(map(self.marked, value)) if isinstance(value, list | tuple) else value
 
     def marked_turn(self, turn: Turn) -> Turn:
-        """The system message and the model's own text may mean their control tokens."""
+        """Marks a turn, except that system and assistant text keeps its control tokens."""
         keys = turn.keys() & {"tool_calls"} if turn["role"] in ("system", "assistant") else turn
         return turn | {key: self.marked(turn[key]) for key in keys}
 

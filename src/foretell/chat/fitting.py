@@ -78,7 +78,7 @@ def _with_short_ids(turn: Turn) -> Turn:
 
 
 def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
-    """Each further call goes after the result of the one before."""
+    """Splits a turn of several calls, putting each after the result of the one before."""
     waiting: list[Turn] = []
     for turn in turns:
         if turn["role"] != "tool":

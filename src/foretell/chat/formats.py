@@ -1,6 +1,6 @@
 """The ways in which models write tool calls.
 
-A new format is a line in FORMATS. A template has the one that reads back what it renders.
+A new format is a line in FORMATS. A template gets the one that parses the calls it renders.
 """
 
 import json
@@ -56,7 +56,7 @@ class CallFormat:
 
     @property
     def spelling(self) -> str:
-        """Every tag of the format is in it."""
+        """A sample call, which contains every tag of the format."""
         return self.write([("name", {"key": "value"})])
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:

@@ -1,4 +1,4 @@
-"""Arguments that are written as JSON, as Python, or as Gemma's like of them, read into JSON."""
+"""Parsers from arguments written as JSON, as Python or in Gemma's syntax, to JSON."""
 
 import json
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ def as_gemma(value: Any) -> str:
 
 
 def read_value(scanner: Scanner, sink: Sink, depth: int = 0) -> Reading[None]:
-    """What it has passed on when the text breaks off is never valid JSON."""
+    """Streams one value as JSON. If the text breaks off, the output is not valid JSON."""
     if quote := (yield from scanner.match(_QUOTE)):
         yield from _read_string(scanner, quote[1], sink)
     elif depth < _MOST_DEPTH and (opener := (yield from scanner.match(r"\s*+([{\[(])"))):

@@ -47,7 +47,7 @@ _RESULT = _said("tool", tool_call_id=_SHORT_ID, name=_NAME)
 
 
 class Probes:
-    """Each finding is made when it is first needed."""
+    """Each probe runs when its result is first needed."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -101,7 +101,7 @@ class Probes:
 
     @cached_property
     def reasoning_key(self) -> str | None:
-        """Under which the template looks for a past turn's reasoning."""
+        """The key under which the template looks for a past turn's reasoning."""
         for key in ("reasoning_content", "thinking", "reasoning"):
             for turn in (_ANSWER, _calling()):
                 if "probe thought" in self._reply(turn | {key: "probe thought"}):
@@ -110,7 +110,7 @@ class Probes:
 
     @cached_property
     def think_tags(self) -> ThinkTags | None:
-        """Those that the checkpoint names anywhere."""
+        """The reasoning tags that the checkpoint names anywhere."""
         places = (self.source, self._render([_USER]), " ".join(self.added))
         for place in places:
             if known := next((tags for tags in _THINK_TAGS if tags.opener in place), None):
@@ -130,7 +130,7 @@ class Probes:
 
     @cached_property
     def call_format(self) -> CallFormat | None:
-        """The one that reads back a rendered call. Failing that, one that the prompt asks for."""
+        """The format that parses a rendered call, or else one that the prompt asks for."""
         if reply := self._reply(_calling()) if self.renders_calls else "":
             reading = [each for each in FORMATS if self._reads(each, reply)]
             exact = (each for each in reading if each.write([(_NAME, _ARGUMENTS)]) in reply)

@@ -9,7 +9,6 @@ from typing import Annotated
 from huggingface_hub.utils.tqdm import tqdm
 from typer import Argument, Exit, Option
 
-from foretell.api.runtime import Sharing
 from foretell.batch.answers import Answerer
 from foretell.batch.layouts import JsonLines, Spreadsheet, kept_name
 from foretell.batch.output import Outcome, Outcomes, Output, fingerprint
@@ -29,6 +28,7 @@ from foretell.cli.terminal import note
 from foretell.cluster.workers import Answer, answer_on_cluster
 from foretell.core.errors import ForetellError
 from foretell.prompts.files import PromptFile, open_prompts
+from foretell.runtime.runtime import EngineConfig
 
 _PREFIX_BYTES = 1 << 30
 
@@ -38,14 +38,14 @@ def batch(
     output: Annotated[Path, Option("--output", "-o", help="JSON Lines or .csv; it is resumed.")],
     target: ModelFlags,
     drafting: DraftFlags,
-    framing: PromptFlags,
+    prompting: PromptFlags,
     reading: ColumnFlags,
     sampling: SamplingFlags,
     spreading: RayFlags,
     draft: DraftFlag = "auto",
     keep: Annotated[list[str] | None, Option(help="Columns to copy, such as a,b.")] = None,
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if any row failed.")] = False,
-    max_batch: MaxBatchFlag = Sharing.max_batch,
+    max_batch: MaxBatchFlag = EngineConfig.max_batch,
 ) -> None:
     """Answer a file of prompts. After an interruption, the same command goes on."""
     options, is_table = sampling.options(), output.suffix.lower() == ".csv"
@@ -55,17 +55,17 @@ def batch(
     parts = drafting.parse([draft], placed)[0]
 
     def start() -> Answer:
-        runtime = placed.load(parts, Sharing(max_batch, _PREFIX_BYTES))
-        to_prompt = framing.for_model(runtime)
-        return Answerer(runtime, to_prompt, options, framing.system, not is_table).answers
+        runtime = placed.load(parts, EngineConfig(max_batch, _PREFIX_BYTES))
+        to_prompt = prompting.for_model(runtime)
+        return Answerer(runtime, to_prompt, options, prompting.system, not is_table).answers
 
     names = [name.strip() for each in keep or () for name in each.split(",")]
     with open_prompts(prompts, reading.columns(names)) as rows:
         survey = _Survey(rows)
-        jobs = {2: fingerprint(survey.read(), *deciding(target.by_content(), framing, options))}
+        jobs = {2: fingerprint(survey.read(), *deciding(target.by_content(), prompting, options))}
         if not is_table and not names and output.exists():  # which a release may have begun
             legacy = ((row.line, row.content, row.id) for row in rows)
-            jobs[1] = fingerprint(legacy, *deciding(target, framing, options))
+            jobs[1] = fingerprint(legacy, *deciding(target, prompting, options))
         layout = Spreadsheet(jobs, [*map(kept_name, survey.kept)]) if is_table else JsonLines(jobs)
         with closing(Output(output, layout)) as file:
             found, left = len(file.done), (row for row in rows if row.line not in file.done)

@@ -10,7 +10,6 @@ from typing import Annotated
 
 from typer import Option
 
-from foretell.api.options import Options
 from foretell.bench import report as reports
 from foretell.bench.cases import load_cases
 from foretell.bench.figures import Figures
@@ -27,6 +26,7 @@ from foretell.cli.flags import (
     SamplingFlags,
 )
 from foretell.cli.terminal import figure, print_table, visible
+from foretell.settings.options import Options
 
 _DEFAULTS: Options = {"max_tokens": 96, "temperature": 0, "seed": 0}
 _HEADERS = (
@@ -44,7 +44,7 @@ _WIDTH = 80
 def bench(
     target: ModelFlags,
     drafting: DraftFlags,
-    framing: PromptFlags,
+    prompting: PromptFlags,
     reading: ColumnFlags,
     sampling: SamplingFlags,
     draft: Annotated[list[str] | None, Option(help=f"{DRAFT_HELP} Repeat to compare.")] = None,
@@ -63,7 +63,7 @@ def bench(
     options: Options = {**_DEFAULTS, **sampling.options()}
     runtime = target.load(None)
     with closing(runtime.scheduler):
-        report = compare(runtime, drafts, rows, framing.for_model(runtime), options)
+        report = compare(runtime, drafts, rows, prompting.for_model(runtime), options)
     if as_json:
         print(json.dumps(reports.as_json(report), indent=2))
     else:

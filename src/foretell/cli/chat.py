@@ -10,17 +10,17 @@ from typing import Annotated
 
 from typer import Option
 
-from foretell.api.llm import LLM
-from foretell.api.options import Options
-from foretell.api.runtime import Runtime
+from foretell.api import LLM
 from foretell.cli.flags import DisplayFlags, DraftFlag, DraftFlags, ModelFlags, SamplingFlags
 from foretell.cli.markdown import show_markdown
 from foretell.cli.terminal import note, note_limit, show_answer, summary
 from foretell.cli.transcript import Transcript
-from foretell.cli.typing_in import is_interactive, read_turns
+from foretell.cli.turns import is_interactive, read_turns
 from foretell.core.errors import ContextLengthError, ForetellError
 from foretell.core.results import Stats
 from foretell.prompts.rows import as_prompt
+from foretell.runtime.runtime import Runtime
+from foretell.settings.options import Options
 from foretell.text.tokenizer import Message, Prompt
 
 _HELP = """\
@@ -50,11 +50,11 @@ def chat(
     options = sampling.options()
     options["trace"] = display.trace or display.color
     runtime = target.load(drafting.parse([draft], target)[0])
-    if not raw and not runtime.reader.tokenizer.has_chat_template:
+    if not raw and not runtime.requests.tokenizer.has_chat_template:
         note(f"{target.model} has no chat template, so the turns are run raw")
         raw = True
     with LLM(runtime) as llm:
-        runtime.reader.read([0], options)  # a bad setting ends the command; a bad turn does not
+        runtime.requests.build([0], options)  # a bad setting ends the command; a bad turn does not
         note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
         session = Session(llm, runtime, options, display, raw, Transcript(system))
         for text in read_turns([*session.commands, "/exit"]):
@@ -129,7 +129,7 @@ class Session:
 
     def _length(self, messages: list[Message]) -> float:
         try:
-            return len(self.runtime.reader.read(self._prompt(messages), self.options).prompt)
+            return len(self.runtime.requests.build(self._prompt(messages), self.options).prompt)
         except ContextLengthError:
             return math.inf
 
@@ -150,7 +150,7 @@ class Session:
         if last is None:
             raise ForetellError("there is no turn to answer again")
         options = self.options | {"seed": None}
-        if not self.runtime.reader.read([0], options).sampling.temperature:
+        if not self.runtime.requests.build([0], options).sampling.temperature:
             note(f"Sampling at temperature {_RETRY_TEMPERATURE}, since greedy would say the same")
             options["temperature"] = _RETRY_TEMPERATURE
         past = replace(

@@ -7,13 +7,9 @@ from typing import Annotated
 
 from typer import Option
 
-from foretell.api.downloads import automatic_draft
-from foretell.api.drafts import DraftModel
-from foretell.api.options import Options
-from foretell.api.runtime import Sharing
 from foretell.batch.output import fingerprint
 from foretell.bench.cases import load_cases
-from foretell.checkpoints.recipe import Recipe
+from foretell.checkpoints.draft_record import DraftRecord
 from foretell.cli.flags import (
     PROMPTS_HELP,
     ColumnFlags,
@@ -26,7 +22,11 @@ from foretell.cli.flags import (
 from foretell.cli.terminal import print_table
 from foretell.core.errors import ForetellError
 from foretell.distill import job
-from foretell.distill.grades import Grade
+from foretell.distill.evaluation import Evaluation
+from foretell.runtime.downloads import automatic_draft
+from foretell.runtime.runtime import EngineConfig
+from foretell.settings.drafts import DraftModel
+from foretell.settings.options import Options
 
 _DEFAULTS: Options = {"max_tokens": 256, "temperature": 0, "seed": 0}
 _PREFIX_BYTES = 1 << 28
@@ -37,7 +37,7 @@ def distill(
     output: Annotated[Path, Option("--output", "-o", help="A new folder, or an unfinished one.")],
     target: ModelFlags,
     drafting: DraftFlags,
-    framing: PromptFlags,
+    prompting: PromptFlags,
     reading: ColumnFlags,
     sampling: SamplingFlags,
     draft: Annotated[str, Option(help="auto, self, a hub id or a folder.")] = "auto",
@@ -58,12 +58,12 @@ def distill(
     choice = [chosen.name, chosen.adapter, chosen.exit_layer, chosen.skip_layers, chosen.gamma]
     plan = job.Plan(
         fingerprint(
-            [(r.line, r.content, r.id) for r in rows], *deciding(target, framing, options), choice
+            [(r.line, r.content, r.id) for r in rows], *deciding(target, prompting, options), choice
         ),
         target.model,
         target.revision,
-        lambda: target.load("lookup", Sharing(cache_bytes=_PREFIX_BYTES)),
-        framing.for_tokenizer,
+        lambda: target.load("lookup", EngineConfig(cache_bytes=_PREFIX_BYTES)),
+        prompting.for_tokenizer,
         replace(chosen, device=drafting.draft_device or target.device),
         {**_DEFAULTS, **options},
         target.threads,
@@ -83,15 +83,15 @@ def _one_model(drafting: DraftFlags, draft: str, target: ModelFlags) -> DraftMod
     raise ForetellError("--draft must name one model to train: a hub id, a folder or self")
 
 
-def _report(record: Recipe) -> None:
-    grades = {when: Grade(**record.held_out[when]) for when in ("before", "after")}
+def _report(record: DraftRecord) -> None:
+    evaluations = {when: Evaluation(**record.held_out[when]) for when in ("before", "after")}
     print_table(
         f"On the prompts set aside, with chains of {record.held_out['gamma']}",
         ["", "first token accepted", "accepted", "tokens/pass"],
         (
             [when, f"{first:.0%}", f"{accepted:.0%}", f"{tokens:.2f}"]
-            for when, (first, accepted, tokens) in grades.items()
+            for when, (first, accepted, tokens) in evaluations.items()
         ),
     )
-    if grades["after"].tokens_per_pass <= grades["before"].tokens_per_pass:
+    if evaluations["after"].tokens_per_pass <= evaluations["before"].tokens_per_pass:
         print("The adapter is no better than the draft alone. More prompts or minutes may help.")

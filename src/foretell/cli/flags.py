@@ -10,11 +10,7 @@ from typing import Annotated, Any, ClassVar, cast
 
 from typer import Option
 
-from foretell.api.downloads import automatic_draft
-from foretell.api.drafts import Draft, DraftModel, Lookup
-from foretell.api.llm import DEFAULT_MODEL, load_models
-from foretell.api.options import Options
-from foretell.api.runtime import Runtime, Sharing
+from foretell.api import DEFAULT_MODEL
 from foretell.backends.machine import default_threads
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf.checkpoint import find_model
@@ -23,7 +19,12 @@ from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained
 from foretell.prompts.files import read_text
 from foretell.prompts.rows import Columns, ToPrompt, as_prompt
+from foretell.runtime.downloads import automatic_draft
+from foretell.runtime.models import load_models
+from foretell.runtime.runtime import EngineConfig, Runtime
 from foretell.server.bodies import schema_format
+from foretell.settings.drafts import Draft, DraftModel, Lookup
+from foretell.settings.options import Options
 from foretell.text.tokenizer import Tokenizer
 
 DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
@@ -52,10 +53,10 @@ class ModelFlags:
     cache_memory: Annotated[str | None, Option(help="For keys and values, such as 4GB.")] = None
     cache: Annotated[str | None, Option(help="Their format: f16, f32 or int8.")] = None
 
-    def load(self, draft: Draft, sharing: Sharing | None = None) -> Runtime:
+    def load(self, draft: Draft, config: EngineConfig | None = None) -> Runtime:
         settings = asdict(self)
-        sharing = replace(sharing or Sharing(), cache_memory=settings.pop("cache_memory"))
-        return Runtime(load_models(**settings), draft, self.max_context, sharing)
+        config = replace(config or EngineConfig(), cache_memory=settings.pop("cache_memory"))
+        return Runtime(load_models(**settings), draft, self.max_context, config)
 
     def by_content(self) -> "ModelFlags":
         """For a fingerprint: with digests in place of the names."""
@@ -117,7 +118,7 @@ class PromptFlags:
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False
 
     def for_model(self, runtime: Runtime) -> ToPrompt:
-        return self.for_tokenizer(runtime.reader.tokenizer)
+        return self.for_tokenizer(runtime.requests.tokenizer)
 
     def for_tokenizer(self, tokenizer: Tokenizer) -> ToPrompt:
         raw = self.raw or not tokenizer.has_chat_template
@@ -183,7 +184,7 @@ class SamplingFlags:
         return cast(Options, options)
 
 
-def deciding(target: ModelFlags, framing: PromptFlags, options: Options) -> list[object]:
+def deciding(target: ModelFlags, prompting: PromptFlags, options: Options) -> list[object]:
     """All that decides a job's text besides its rows, for its fingerprint.
 
     Sampling settings count only where given, so that a flag added in a later release changes none.
@@ -199,8 +200,8 @@ def deciding(target: ModelFlags, framing: PromptFlags, options: Options) -> list
     unset = SamplingFlags().options()
     return [
         {key: getattr(target, key) for key in keys},
-        framing.system,
-        framing.raw,
+        prompting.system,
+        prompting.raw,
         {key: value for key, value in options.items() if value != unset.get(key)},
     ]
 

@@ -4,10 +4,10 @@ import json
 import textwrap
 from dataclasses import asdict
 
-from foretell.api.catalog import cached_models
 from foretell.backends.native.families import FAMILIES, MULTIMODAL
 from foretell.cli.flags import JsonFlag
 from foretell.cli.terminal import print_table
+from foretell.runtime.catalog import cached_models
 
 
 def models(as_json: JsonFlag = False) -> None:

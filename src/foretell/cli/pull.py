@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from foretell.api.downloads import automatic_draft, fetch, fetch_draft
-from foretell.api.llm import DEFAULT_MODEL
-from foretell.api.models import Source
+from foretell.api import DEFAULT_MODEL
 from foretell.cli.flags import DraftFlag
 from foretell.cli.terminal import note
 from foretell.core.errors import ForetellError
+from foretell.runtime.downloads import automatic_draft, fetch, fetch_draft
+from foretell.runtime.models import Source
 
 
 def pull(

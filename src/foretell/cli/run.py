@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from foretell.api.llm import LLM
+from foretell.api import LLM
 from foretell.cli.flags import (
     DisplayFlags,
     DraftFlag,
@@ -29,7 +29,7 @@ from foretell.prompts.files import STANDARD_INPUT, read_text
 def run(
     target: ModelFlags,
     drafting: DraftFlags,
-    framing: PromptFlags,
+    prompting: PromptFlags,
     sampling: SamplingFlags,
     display: DisplayFlags,
     prompt: Annotated[str | None, Argument(help="Standard input if left out.")] = None,
@@ -42,12 +42,12 @@ def run(
     """Answer one prompt."""
     files = file or []
     if prompt == "-" or (prompt is None and not files):
-        prompt = "" if sys.stdin.isatty() else _text_of(STANDARD_INPUT, raw=framing.raw)
-        prompt = prompt if framing.raw else prompt.strip()
+        prompt = "" if sys.stdin.isatty() else _text_of(STANDARD_INPUT, raw=prompting.raw)
+        prompt = prompt if prompting.raw else prompt.strip()
     elif STANDARD_INPUT not in files and _is_piped():
         note("Standard input is left unread; --file - adds it to the prompt")
     # The question comes last, so that several about one file share its cached prefix.
-    texts = [_text_of(path, raw=framing.raw, named=len(files) > 1) for path in files]
+    texts = [_text_of(path, raw=prompting.raw, named=len(files) > 1) for path in files]
     text = "\n\n".join(filter(None, [*texts, prompt]))
     if not text:
         raise ForetellError("the prompt is empty: give it as an argument or on standard input")
@@ -56,7 +56,7 @@ def run(
     options["trace"] = display.trace or display.color
     runtime = target.load(drafting.parse([draft], target)[0])
     with LLM(runtime) as llm:
-        framed = framing.for_model(runtime)(text)
+        framed = prompting.for_model(runtime)(text)
         if as_json:
             result = llm.generate(framed, **options)
             print(json.dumps(as_dict(result)))

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from foretell.api.runtime import Sharing
 from foretell.cli.flags import DraftFlag, DraftFlags, MaxBatchFlag, ModelFlags, RayFlags, ThinkFlag
 from foretell.cli.terminal import log_notes, note
 from foretell.cluster.replicas import serve_replicas
 from foretell.core.errors import ForetellError, explained
+from foretell.runtime.runtime import EngineConfig
 from foretell.server.settings import GRACE_SECONDS, Settings
 
 
@@ -25,7 +25,7 @@ def serve(
     served_model_name: Annotated[str | None, Option(help="What clients call the model.")] = None,
     api_key: Annotated[str | None, Option(envvar="FORETELL_API_KEY", help="Require it.")] = None,
     allow_origin: Annotated[list[str] | None, Option(help="A web origin; repeatable.")] = None,
-    max_batch: MaxBatchFlag = Sharing.max_batch,
+    max_batch: MaxBatchFlag = EngineConfig.max_batch,
     max_queue: Annotated[int, Option(min=1, help="Running and waiting.")] = Settings.max_queue,
     prefix_cache_mb: Annotated[int, Option(min=0, help="For each model.")] = 2048,
     share: Annotated[
@@ -58,7 +58,9 @@ def serve(
         if not is_local and not api_key:
             note("Anyone who can reach this port can use the model; --api-key prevents that")
         parts = drafting.parse([draft], target)[0]
-        sharing = Sharing(max_batch, prefix_cache_mb << 20, is_local if share is None else share)
+        config = EngineConfig(
+            max_batch, prefix_cache_mb << 20, is_local if share is None else share
+        )
         name = served_model_name or target.model
         origins, inline = tuple(allow_origin or ()), reasoning == "inline"
         settings = Settings(name, api_key, origins, max_queue, client_timeout, think, inline)
@@ -69,13 +71,13 @@ def serve(
 
         def build_app() -> object:
             log_notes()
-            return create_app(target.load(parts, sharing), settings)
+            return create_app(target.load(parts, config), settings)
 
         if cluster:
             listener.close()
             serve_replicas(cluster, build_app, (address, port), max_queue, GRACE_SECONDS, announce)
             return
-        runtime = target.load(parts, sharing)
+        runtime = target.load(parts, config)
         announce()
         with closing(runtime.scheduler):
             new_server(create_app(runtime, settings), settings).run([listener])

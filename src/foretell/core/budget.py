@@ -12,7 +12,7 @@ _HEADROOM = 128 << 20  # bytes of the device's memory that are left for passes a
 
 
 class Budget:
-    """Whoever is about to grow a cache claims the memory first. Claims last for one round.
+    """Memory is claimed before a cache grows, and claims last for one round.
 
     The device's own free memory bounds it too, since other programs may have taken some.
     """
@@ -60,11 +60,11 @@ class Budget:
         return sum(prefixes.nbytes for _, prefixes in self._prefixes)
 
     def drop_prefix(self) -> None:
-        """The oldest, of the model that has the most."""
+        """Evicts the oldest prefix of the model that has the most bytes of them."""
         max((each for _, each in self._prefixes), key=lambda each: each.nbytes).drop_oldest()
 
     def refusal(self, model: Model, length: int) -> UnavailableError:
-        """For a sequence that does not fit even alone."""
+        """The error for a sequence that does not fit even alone."""
         needed = model.new_cache().growth(length)
         room = f"cache_memory is {_megabytes(self.limit)}"
         if needed <= self.limit:

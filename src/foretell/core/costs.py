@@ -23,11 +23,11 @@ def _row_terms(rows: int, more: int) -> Doubles:
     return np.hstack([np.ones((more + 1, 2)), counts, np.clip(counts - _KNOTS, 0, _SPANS)])
 
 
-def _context_factors(contexts: Sequence[int]) -> Doubles:
+def _length_factors(cache_lengths: Sequence[int]) -> Doubles:
     """What multiplies each term, over caches of these lengths."""
     factors = _ONES.copy()
-    factors[1] = read = sum(contexts) / 1000
-    factors[2] = read / len(contexts)
+    factors[1] = read = sum(cache_lengths) / 1000
+    factors[2] = read / len(cache_lengths)
     return factors
 
 
@@ -62,20 +62,20 @@ class CostModel:
         other.most_rows = CHUNK_ROWS[-1]  # so that it can tell a stall from its first pass on
         return other
 
-    def curve(self, rows: int, more: int, contexts: Sequence[int]) -> Doubles:
+    def curve(self, rows: int, more: int, cache_lengths: Sequence[int]) -> Doubles:
         """Seconds for `rows`, `rows` + 1, ... `rows` + `more`, over caches of these lengths."""
-        return _row_terms(rows, more) @ (self._prices * _context_factors(contexts))
+        return _row_terms(rows, more) @ (self._prices * _length_factors(cache_lengths))
 
-    def seconds(self, rows: int, contexts: Sequence[int]) -> float:
-        return float(self.curve(rows, 0, contexts)[0])
+    def seconds(self, rows: int, cache_lengths: Sequence[int]) -> float:
+        return float(self.curve(rows, 0, cache_lengths)[0])
 
-    def record(self, rows: int, contexts: Sequence[int], seconds: float) -> None:
-        features = _row_terms(rows, 0)[0] * _context_factors(contexts)
-        ratio = seconds / self.seconds(rows, contexts)
+    def record(self, rows: int, cache_lengths: Sequence[int], seconds: float) -> None:
+        features = _row_terms(rows, 0)[0] * _length_factors(cache_lengths)
+        ratio = seconds / self.seconds(rows, cache_lengths)
         familiar = rows <= self.most_rows
         stalled = familiar and ratio > STALL_RATIO
         # A first pass may include any amount of warming up, and the machine itself may change.
-        sped_up = ratio < 1 / STALL_RATIO and seconds < self.seconds(1, contexts) / 2
+        sped_up = ratio < 1 / STALL_RATIO and seconds < self.seconds(1, cache_lengths) / 2
         if not self.most_rows or sped_up or (stalled and self._stalled):
             self._restart(_PRIOR_TERMS, max(seconds, 1e-9) / float(features @ _PRIOR_TERMS))
             self.most_rows = rows
@@ -97,7 +97,7 @@ class CostModel:
         noise = TIMING_NOISE * max(min(cost, expected), _LEAST_TERM)
         variance = float(features @ leverage) + noise**2
         error = cost - expected
-        if familiar:  # then a slow pass is more likely a hiccup than news
+        if familiar:  # a slow pass of a known size is probably noise
             error = min(error, 2 * variance**0.5)
         self._terms += leverage * (error / variance)
         self._covariance -= leverage[:, None] * (leverage / variance)

@@ -1,4 +1,4 @@
-"""Caches, found again for prompts that start the same way."""
+"""The prefix cache: KV caches that are reused by prompts that start the same way."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -36,7 +36,7 @@ class Reusable(Protocol):
 
 
 class Cache(Reusable, Protocol):
-    """One sequence's keys and values. The nodes of a pass are pending until `keep`."""
+    """One sequence's KV cache. The nodes of a pass are pending until `keep`."""
 
     def growth(self, length: int) -> int:
         """The most bytes that it would allocate to hold `length` tokens and pending nodes."""

@@ -13,17 +13,17 @@ LOOKUP_ALLOWANCE = 0.005
 
 TOKENS_AHEAD = 64
 """Tokens still to come whose allowance may be spent now, if recent answers were that long. Without
-it a good draft would go broke on its first wrong guesses."""
+it, a good draft would be switched off by its first few wrong guesses."""
 
 MEMORY_ANSWERS = 3.0
 """Answers over which their length is averaged."""
 
 CREDIT_PASSES = 2.0
 """Passes that a draft may lose on top of that while it is right in over a third of its rounds,
-when a loss is only bad luck."""
+since such a draft will soon win the loss back."""
 
 PREFILL_SHARE = 0.9
-"""Share of its balance that a draft may spend on the prompt. The rest pays for first guesses."""
+"""Share of its balance that a draft may spend on prefill. The rest pays for its first guesses."""
 
 HEAD_SHARE = 0.5
 """Share of a draft's window that is the start of a text too long for it. The instructions are

@@ -8,24 +8,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foretell.api.drafts import DraftModel
-from foretell.api.models import Source, find_adapter, locate, log
-from foretell.api.options import Options
-from foretell.api.runtime import Runtime
 from foretell.backends.layers import LayerChoice
 from foretell.bench.cases import check_cases
+from foretell.checkpoints.draft_record import DraftRecord
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
-from foretell.checkpoints.recipe import Recipe
 from foretell.core.errors import ForetellError
 from foretell.distill.as_text import as_text
-from foretell.distill.lessons import read_lessons, write_lessons
+from foretell.distill.examples import read_examples, write_examples
 from foretell.distill.training import split, train
 from foretell.distill.workspace import Workspace, finished
 from foretell.prompts.rows import Row, ToPrompt
+from foretell.runtime.models import Source, find_adapter, locate, log
+from foretell.runtime.runtime import Runtime
+from foretell.settings.drafts import DraftModel
+from foretell.settings.options import Options
 from foretell.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from foretell.distill.student import Student
+    from foretell.distill.trainer import Trainer
 
 _ANSWERING_SHARE = 0.6  # of the time
 _SAVING_SECONDS = 5
@@ -38,7 +38,7 @@ class Plan:
     revision: str | None
     start_target: Callable[[], Runtime]
     to_prompt_for: Callable[[Tokenizer], ToPrompt]
-    draft: DraftModel  # its device trains it, and its gamma grades it
+    draft: DraftModel  # its device trains it, and its gamma evaluations it
     options: Options
     threads: int | None
     seconds: float
@@ -48,7 +48,7 @@ class Plan:
         return (self.options["seed"] or 0) % 2**64
 
 
-def distill(plan: Plan, rows: Sequence[Row], output: Path) -> Recipe:
+def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
     if record := finished(output, plan.fingerprint):
         log.info("%s is finished already", output)
         return record
@@ -63,19 +63,21 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> Recipe:
     with closing(Workspace(output, plan.fingerprint)) as workspace:
         if not workspace.progress.answered:
             _answer(workspace, plan, draft, rows)
-        lessons = read_lessons(workspace, [row.line for row in rows])
+        examples = read_examples(workspace, [row.line for row in rows])
         if not target.has_same_tokens(base):
             to_prompt = plan.to_prompt_for(target.tokenizer)
             prompts = {row.line: to_prompt(row.content) for row in rows}
-            lessons = as_text(lessons, prompts, plan.options, target, base)
-        held_out, taught = split(list(lessons.values()))
+            examples = as_text(examples, prompts, plan.options, target, base)
+        held_out, training_set = split(list(examples.values()))
         workspace.progress.answered = True
         workspace.save_progress()
 
-        log.info("Training on %d answers, with %d set aside", len(taught), len(held_out))
-        student, deadline = _student(plan, draft, base), plan.seconds - _SAVING_SECONDS
-        before, after = train(workspace, student, held_out, taught, plan.seed, gamma, deadline)
-        record = Recipe(
+        log.info("Training on %d answers, with %d set aside", len(training_set), len(held_out))
+        trainer, deadline = _trainer(plan, draft, base), plan.seconds - _SAVING_SECONDS
+        before, after = train(
+            workspace, trainer, held_out, training_set, plan.seed, gamma, deadline
+        )
+        record = DraftRecord(
             base="self" if is_self else _lasting(base.name),
             target=_lasting(plan.target),
             exit_layer=draft.exit_layer,
@@ -84,8 +86,8 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> Recipe:
             job=plan.fingerprint,
             held_out={"gamma": gamma, "before": before._asdict(), "after": after._asdict()},
         )
-        workspace.finish(lambda folder: student.save_adapter(folder, _lasting(base.name)), record)
-    log.info("Trained for %d steps. Use it with --draft %s", student.steps, output)
+        workspace.finish(lambda folder: trainer.save_adapter(folder, _lasting(base.name)), record)
+    log.info("Trained for %d steps. Use it with --draft %s", trainer.steps, output)
     return record
 
 
@@ -93,21 +95,21 @@ def _answer(workspace: Workspace, plan: Plan, draft: DraftModel, rows: Sequence[
     """A draft or a prompt that would fail later is refused before the first answer."""
     runtime = plan.start_target()
     with closing(runtime.scheduler):
-        to_prompt = plan.to_prompt_for(runtime.reader.tokenizer)
-        runtime.teams.loaded(replace(draft, weights=None))
-        check_cases(runtime.reader, rows, to_prompt, plan.options)
+        to_prompt = plan.to_prompt_for(runtime.requests.tokenizer)
+        runtime.registry.loaded(replace(draft, weights=None))
+        check_cases(runtime.requests, rows, to_prompt, plan.options)
         prompts = {row.line: to_prompt(row.content) for row in rows}
-        write_lessons(workspace, runtime, prompts, plan.options, plan.seconds * _ANSWERING_SHARE)
+        write_examples(workspace, runtime, prompts, plan.options, plan.seconds * _ANSWERING_SHARE)
 
 
-def _student(plan: Plan, draft: DraftModel, base: Source) -> "Student":
+def _trainer(plan: Plan, draft: DraftModel, base: Source) -> "Trainer":
     from foretell.backends.torch.loading import set_threads
-    from foretell.distill.student import Student
+    from foretell.distill.trainer import Trainer
 
     if plan.threads:
         set_threads(plan.threads)
     layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
-    return Student(base.origin, layers, find_adapter(draft.adapter), draft.device, plan.seed)
+    return Trainer(base.origin, layers, find_adapter(draft.adapter), draft.device, plan.seed)
 
 
 def _lasting(name: str) -> str:

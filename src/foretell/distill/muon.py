@@ -1,6 +1,6 @@
 """Muon (Jordan and others, 2024): momentum, with every direction of a matrix moved equally far.
 
-It learns more from a lesson than Adam does. torch's own works in bf16, which many CPUs emulate
+It learns more from an example than Adam does. torch's own works in bf16, which many CPUs emulate
 slowly, and on whole matrices, where a LoRA's narrow factors need only their small Gram matrices.
 """
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from foretell.batch.layouts import JsonLines
 from foretell.batch.output import Output
-from foretell.checkpoints import recipe
+from foretell.checkpoints import draft_record
+from foretell.checkpoints.draft_record import DraftRecord
 from foretell.checkpoints.folder import Folder
-from foretell.checkpoints.recipe import Recipe
 from foretell.core.errors import ForetellError, explained
 
 _UNFINISHED = "foretell_unfinished"
@@ -23,19 +23,19 @@ _STAGED = "adapter"  # inside it; once this exists, the files beside it are the 
 @dataclass
 class Progress:
     seconds: float = 0.0  # spent, over all the runs of the job
-    answered: bool = False  # the lessons are then fixed
-    before: dict[str, Any] | None = None  # the untrained draft's grade
+    answered: bool = False  # the examples are then fixed
+    before: dict[str, Any] | None = None  # the untrained draft's evaluation
     grading_seconds: float = 0.0
     training_began: float = 0.0  # on the job's clock
 
 
-def finished(path: Path, job: str) -> Recipe | None:
+def finished(path: Path, job: str) -> DraftRecord | None:
     """The record of this job, if it has ended. A folder that holds anything else is refused."""
     with explained(f"cannot write {path}"):
         names = os.listdir(path) if path.exists() else []
     if (path / _UNFINISHED / _STAGED).is_dir() or set(names) <= {_UNFINISHED, ".DS_Store"}:
         return None
-    record = Recipe.read(Folder.find(path))
+    record = DraftRecord.read(Folder.find(path))
     if record is None or record.job != job:
         raise ForetellError(
             f"{path} holds something else, or a job with other prompts or settings; "
@@ -78,13 +78,15 @@ class Workspace:
                 os.fsync(file.fileno())
             partial.replace(path)
 
-    def finish(self, save_adapter: Callable[[Path], object], record: Recipe) -> None:
+    def finish(self, save_adapter: Callable[[Path], object], record: DraftRecord) -> None:
         staged = self._inner / _STAGED
         with explained(f"cannot write {self._path}"):
             save_adapter(staged)
             for name in ("adapter_model.safetensors", "adapter_config.json"):
                 self.write(self._path / name, (staged / name).replace)
-            self.write(self._path / recipe.FILE, lambda path: path.write_text(record.as_json()))
+            self.write(
+                self._path / draft_record.FILE, lambda path: path.write_text(record.as_json())
+            )
             shutil.rmtree(self._inner.replace(self._path / f".{_UNFINISHED}"))
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from foretell.core.context import Context
+from foretell.core.sequence import SequenceState
 from foretell.core.tuning import MOST_ROWS
 from foretell.drafters.calibration import Source
 from foretell.drafters.drafter import Drafter
@@ -24,11 +24,11 @@ class CopyDrafter(Drafter):
         self.sources = (Source("lookup"),)
         self.fixed = length is not None
         self._length = length
-        self._indexes: dict[Context, _Index] = {}
+        self._indexes: dict[SequenceState, _Index] = {}
 
     def extend(self, proposal: Proposal, floor: float) -> None:
-        tokens = proposal.context.tokens
-        index = self._indexes.setdefault(proposal.context, _Index())
+        tokens = proposal.sequence.tokens
+        index = self._indexes.setdefault(proposal.sequence, _Index())
         if index.size == len(tokens):
             return
         for end in range(index.size, len(tokens)):
@@ -41,8 +41,8 @@ class CopyDrafter(Drafter):
                 self._copy(proposal, tokens[start : start + (self._length or MOST_ROWS)], ngram)
                 break
 
-    def release(self, context: Context) -> None:
-        self._indexes.pop(context, None)
+    def release(self, sequence: SequenceState) -> None:
+        self._indexes.pop(sequence, None)
 
     def _copy(self, proposal: Proposal, tokens: Sequence[int], matched: int) -> None:
         chain = proposal.vote_for_copy(self.sources[0], tokens, matched)

@@ -14,7 +14,7 @@ Path = tuple[int, ...]  # tokens that follow the settled ones
 
 @dataclass
 class Window:
-    """A cache that left out a gap in its text, and counts those tokens all the same."""
+    """A cache that skips the tokens in `gap`. Its length includes them, for the prefix cache."""
 
     inner: Cache
     gap: range = range(0)
@@ -106,7 +106,7 @@ class DraftCache:
         self._checkpoint()
 
     def step(self, paths: Iterable[Path]) -> tuple[Step, list[Path]]:
-        """What runs the lagging tokens and these paths, and the path of each row that it scores."""
+        """The step that runs the lagging tokens and these paths, and each scored row's path."""
         chain = Tree.chain(self._lagging(self.lag))
         self._pending.setdefault((), len(chain) - 1)
         tokens, parents, scored = list(chain.tokens), list(chain.parents), []
@@ -134,7 +134,7 @@ class DraftCache:
         self._prefixes.release(self._settled, self._window)
 
     def _checkpoint(self) -> None:
-        """Once, at the prompt's end, from which a later turn is likeliest to go on."""
+        """Saves one checkpoint, at the prompt's end, where a next turn is likeliest to resume."""
         if 0 < self._prompt_length <= self._window.length:
             self._window.inner.checkpoint()
             self._prompt_length = 0
@@ -145,5 +145,5 @@ class DraftCache:
         return [self._readable(self._settled[at]) for at in places]
 
     def _readable(self, token: int) -> int:
-        """The target's output layer may be padded with ids that the draft lacks."""
+        """Replaces an id that the draft lacks, since the target's vocabulary may be padded."""
         return token if token < self._model.vocab_size else 0

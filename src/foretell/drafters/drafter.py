@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from foretell.core.context import Context
 from foretell.core.protocols import Cache, Logits
+from foretell.core.sequence import SequenceState
 from foretell.drafters.calibration import Source
 from foretell.drafters.proposal import Proposal
 
 
 class Drafter:
-    """Only `extend` has to be written."""
+    """A subclass must implement `extend`. The other methods are optional."""
 
     sources: tuple[Source, ...] = ()  # of its votes, for which its account is credited
     fixed = False  # the user set its length, so it is asked whatever it costs
@@ -22,17 +22,17 @@ class Drafter:
         """
 
     def receive(
-        self, context: Context, target: Cache, logits: Logits, nodes: Sequence[int]
+        self, sequence: SequenceState, target: Cache, logits: Logits, nodes: Sequence[int]
     ) -> None:
         """If it has taps: the target is about to keep these pending nodes."""
 
-    def read(self, context: Context, length: int) -> None:
+    def after_prefill(self, sequence: SequenceState, length: int) -> None:
         """The target has run the first `length` tokens of a prompt."""
 
     def observe(self, proposal: Proposal, logits: Logits) -> None:
-        """The proposal has been verified, and its context holds the round's tokens."""
+        """The proposal has been verified, and its sequence holds the round's tokens."""
 
-    def release(self, context: Context) -> None:
+    def release(self, sequence: SequenceState) -> None:
         """The sequence is over, perhaps in the middle of a round."""
 
     def forget(self) -> None:

@@ -13,6 +13,6 @@ class ForcedDrafter(Drafter):
         self.sources = (Source("grammar"),)
 
     def extend(self, proposal: Proposal, floor: float) -> None:
-        (source,), grammar = self.sources, proposal.context.grammar
+        (source,), grammar = self.sources, proposal.sequence.grammar
         if grammar and not any(source in node.votes for node in proposal.root.children.values()):
             proposal.vote_for_copy(source, grammar.forced()[:MOST_ROWS], _AS_SURE_AS)

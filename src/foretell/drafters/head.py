@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from foretell.core.context import Context
 from foretell.core.protocols import Cache, HeadCache, Logits
+from foretell.core.sequence import SequenceState
 from foretell.drafters.draft_cache import DraftCache
 from foretell.drafters.model import LoadedDraft, ModelDrafter
 from foretell.drafters.proposal import Node, Proposal
@@ -12,11 +12,11 @@ from foretell.drafters.proposal import Node, Proposal
 class HeadDraftCache(DraftCache):
     """The head sees the tokens that follow the states it has. The last state is the root's."""
 
-    def __init__(self, draft: LoadedDraft, context: Context, settled: Sequence[int]) -> None:
-        super().__init__(draft.model, draft.prefixes, draft.budget, settled, context.scope)
+    def __init__(self, draft: LoadedDraft, sequence: SequenceState, settled: Sequence[int]) -> None:
+        super().__init__(draft.model, draft.prefixes, draft.budget, settled, sequence.scope)
         assert isinstance(self._window.inner, HeadCache)
         self.head = self._window.inner
-        self._tokens = context.tokens
+        self._tokens = sequence.tokens
 
     @property
     def lag(self) -> int:
@@ -40,24 +40,24 @@ class HeadDraftCache(DraftCache):
 
 class HeadDrafter(ModelDrafter):
     def receive(
-        self, context: Context, target: Cache, logits: Logits, nodes: Sequence[int]
+        self, sequence: SequenceState, target: Cache, logits: Logits, nodes: Sequence[int]
     ) -> None:
-        cache = self._head_cache(context)
+        cache = self._head_cache(sequence)
         if cache.claim(len(nodes) + 1):  # or it starts anew, once there is memory again
             cache.head.add(target, logits, nodes)
 
     def frontier(self, proposal: Proposal, floor: float) -> list[Node]:
         """A node needs its parent's state, and the root needs the target's last."""
-        if self._head_cache(proposal.context).head.length != proposal.length - 1:
+        if self._head_cache(proposal.sequence).head.length != proposal.length - 1:
             return []
-        expanded = self._sequence(proposal.context).expanded
+        expanded = self._state(proposal.sequence).expanded
         ready = {proposal.root, *(child for node in expanded for child in node.children.values())}
         return [node for node in super().frontier(proposal, floor) if node in ready]
 
-    def _new_cache(self, context: Context, settled: Sequence[int]) -> DraftCache:
-        return HeadDraftCache(self.draft, context, settled)
+    def _new_cache(self, sequence: SequenceState, settled: Sequence[int]) -> DraftCache:
+        return HeadDraftCache(self.draft, sequence, settled)
 
-    def _head_cache(self, context: Context) -> HeadDraftCache:
-        cache = self.cache(context)
+    def _head_cache(self, sequence: SequenceState) -> HeadDraftCache:
+        cache = self.cache(sequence)
         assert isinstance(cache, HeadDraftCache)
         return cache

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from foretell.core.context import Context
 from foretell.core.protocols import Logits
 from foretell.core.sampling import GREEDY
+from foretell.core.sequence import SequenceState
 from foretell.core.tuning import MOST_ROWS
 from foretell.drafters.calibration import Source
 from foretell.drafters.drafter import Drafter
@@ -27,7 +27,7 @@ class LookupDrafter(Drafter):
 
     def __init__(self, *, shared: bool) -> None:
         self._shared = shared
-        self._states: dict[Context, _State] = {}
+        self._states: dict[SequenceState, _State] = {}
         self._matched, self._recycled = self.sources = Source("lookup"), Source("recycled")
         self.forget()
 
@@ -35,13 +35,13 @@ class LookupDrafter(Drafter):
         self._history = SuffixIndex()
         self._table = SuccessorTable()
 
-    def read(self, context: Context, length: int) -> None:
-        index = self._state(context).index
-        index.add(context.tokens[:length], index.size)
+    def after_prefill(self, sequence: SequenceState, length: int) -> None:
+        index = self._state(sequence).index
+        index.add(sequence.tokens[:length], index.size)
 
     def extend(self, proposal: Proposal, floor: float) -> None:
-        state = self._state(proposal.context)
-        state.index.add(proposal.context.tokens, state.index.size)
+        state = self._state(proposal.sequence)
+        state.index.add(proposal.sequence.tokens, state.index.size)
         for node in proposal.nodes:  # which grows as it goes
             promising = node.chance > floor or not node.path
             if promising and node not in state.visited and len(node.path) < MOST_ROWS:
@@ -52,26 +52,26 @@ class LookupDrafter(Drafter):
                 proposal.vote(node, self._recycled, state.table.votes(tail))
 
     def observe(self, proposal: Proposal, logits: Logits) -> None:
-        state = self._state(proposal.context)
+        state = self._state(proposal.sequence)
         if state.visited:
-            verified = {node.row: node for node in proposal.nodes if node.row is not None}
+            verified = {proposal.rows[n]: n for n in proposal.nodes if n in proposal.rows}
             rankings = logits.rank(list(verified), [GREEDY] * len(verified), SUCCESSORS)
             for node, ranking in zip(verified.values(), rankings, strict=True):
                 state.table.record(_tail(proposal, node), ranking)
         state.visited.clear()
 
-    def release(self, context: Context) -> None:
-        if self._states.pop(context, None) and self._shared:
+    def release(self, sequence: SequenceState) -> None:
+        if self._states.pop(sequence, None) and self._shared:
             if self._history.size > _HISTORY_TOKENS:
                 self._history = SuffixIndex()
-            self._history.add(context.tokens, context.prompt_length)
+            self._history.add(sequence.tokens, sequence.prompt_length)
 
-    def _state(self, context: Context) -> _State:
-        if context not in self._states:
-            self._states[context] = _State(self._table if self._shared else SuccessorTable())
-        return self._states[context]
+    def _state(self, sequence: SequenceState) -> _State:
+        if sequence not in self._states:
+            self._states[sequence] = _State(self._table if self._shared else SuccessorTable())
+        return self._states[sequence]
 
 
 def _tail(proposal: Proposal, node: Node) -> tuple[int, ...]:
-    text = proposal.context.tokens[max(0, proposal.length - LONGEST) : proposal.length]
+    text = proposal.sequence.tokens[max(0, proposal.length - LONGEST) : proposal.length]
     return (*text, *node.path[-LONGEST:])

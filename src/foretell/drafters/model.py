@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from foretell.core.budget import Budget
-from foretell.core.context import Context
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Logits, Model, Ranking
 from foretell.core.sampling import GREEDY
+from foretell.core.sequence import SequenceState
 from foretell.core.tuning import MOST_ROWS
 from foretell.drafters.calibration import Source
 from foretell.drafters.draft_cache import DraftCache, Path, Window
@@ -30,7 +30,7 @@ class LoadedDraft:
     size: float  # its weight bytes over the target's: its cost, until that has been measured
     cache_bytes: int | None
     budget: Budget = field(default_factory=Budget)
-    view: Callable[[Context], View] = SameTokens
+    view: Callable[[SequenceState], View] = SameTokens
     taps: tuple[int, ...] = ()  # of the target, if it is a trained head
 
     def __post_init__(self) -> None:
@@ -44,7 +44,7 @@ class LoadedDraft:
 
 
 @dataclass
-class _Sequence:
+class _DraftState:
     view: View
     cache: DraftCache
     rows: dict[Path, tuple[Logits, int]] = field(default_factory=dict)
@@ -65,122 +65,122 @@ class ModelDrafter(Drafter):
         self.sources = (Source("model"),)
         self._gamma = gamma
         self._confidence = confidence
-        self._sequences: dict[Context, _Sequence] = {}
+        self._states: dict[SequenceState, _DraftState] = {}
 
-    def cache(self, context: Context) -> DraftCache:
-        return self._sequence(context).cache
+    def cache(self, sequence: SequenceState) -> DraftCache:
+        return self._state(sequence).cache
 
-    def bytes_held(self, context: Context) -> int:
-        return self.cache(context).nbytes if context in self._sequences else 0
+    def bytes_held(self, sequence: SequenceState) -> int:
+        return self.cache(sequence).nbytes if sequence in self._states else 0
 
-    def has_begun(self, context: Context) -> bool:
-        return context in self._sequences
+    def has_begun(self, sequence: SequenceState) -> bool:
+        return sequence in self._states
 
-    def has_guessed(self, context: Context) -> bool:
-        """In this round."""
-        return context in self._sequences and bool(self._sequences[context].expanded)
+    def has_guessed(self, sequence: SequenceState) -> bool:
+        """Whether it has expanded a node in this round."""
+        return sequence in self._states and bool(self._states[sequence].expanded)
 
     def frontier(self, proposal: Proposal, floor: float) -> list[Node]:
         """The nodes that a step could expand: a chain's end, or those likelier than `floor`."""
-        sequence = self._sequence(proposal.context)
-        if self._makes_chain(proposal.context):
+        state = self._state(proposal.sequence)
+        if self._makes_chain(proposal.sequence):
             chain = self._chain(proposal)
-            nodes = chain[-1:] if sequence.unsure.isdisjoint(chain) else []
+            nodes = chain[-1:] if state.unsure.isdisjoint(chain) else []
         else:
             nodes = [node for node in proposal.nodes if node.chance > floor or not node.path]
-        room = self.draft.model.context - sequence.cache.span
+        room = self.draft.model.context - state.cache.span
         return [
             node
             for node in nodes
-            if node not in sequence.expanded
+            if node not in state.expanded
             and proposal.can_extend(node)
             and len(node.path) < (self._gamma or MOST_ROWS)
-            and 0 < len(sequence.view.path(node)) <= room
+            and 0 < len(state.view.path(node)) <= room
         ]
 
     def step(self, work: Mapping[Proposal, Sequence[Node]]) -> int:
         """Expands these nodes of the frontier in one pass. Returns that pass's rows."""
-        sequences = [self._sequence(proposal.context) for proposal in work]
+        states = [self._state(proposal.sequence) for proposal in work]
         planned = [
-            (sequence, *sequence.cache.step(map(sequence.view.path, nodes)))
-            for sequence, nodes in zip(sequences, work.values(), strict=True)
+            (state, *state.cache.step(map(state.view.path, nodes)))
+            for state, nodes in zip(states, work.values(), strict=True)
         ]
         planned = [each for each in planned if each[1].tree]  # a path may have been run already
         steps = [step for _, step, _ in planned]
         outputs = self.draft.model.forward(steps) if steps else []
-        for (sequence, _, paths), logits in zip(planned, outputs, strict=True):
-            sequence.rows |= {path: (logits, row) for row, path in enumerate(paths)}
-        for sequence, (proposal, nodes) in zip(sequences, work.items(), strict=True):
-            sequence.expanded.update(nodes)
-            self._vote(proposal, sequence.view.forecast(nodes, sequence.rows))
-            if self.fixed or self._samples(proposal.context):
+        for (state, _, paths), logits in zip(planned, outputs, strict=True):
+            state.rows |= {path: (logits, row) for row, path in enumerate(paths)}
+        for state, (proposal, nodes) in zip(states, work.items(), strict=True):
+            state.expanded.update(nodes)
+            self._vote(proposal, state.view.forecast(nodes, state.rows))
+            if self.fixed or self._samples(proposal.sequence):
                 proposal.required[self.sources[0]] = self._chain(proposal)[1:][: self._gamma]
         return sum(len(step.tree) for step in steps)
 
     def observe(self, proposal: Proposal, logits: Logits) -> None:
-        if sequence := self._sequences.get(proposal.context):
-            sequence.cache.settle(sequence.view.settle())
-            self._sequences[proposal.context] = _Sequence(sequence.view, sequence.cache)
+        if state := self._states.get(proposal.sequence):
+            state.cache.settle(state.view.settle())
+            self._states[proposal.sequence] = _DraftState(state.view, state.cache)
 
-    def release(self, context: Context) -> None:
-        if sequence := self._sequences.pop(context, None):
-            sequence.cache.release()
+    def release(self, sequence: SequenceState) -> None:
+        if state := self._states.pop(sequence, None):
+            state.cache.release()
 
-    def _sequence(self, context: Context) -> _Sequence:
-        if context not in self._sequences:
-            view = self.draft.view(context)
-            self._sequences[context] = _Sequence(view, self._new_cache(context, view.settle()))
-        return self._sequences[context]
+    def _state(self, sequence: SequenceState) -> _DraftState:
+        if sequence not in self._states:
+            view = self.draft.view(sequence)
+            self._states[sequence] = _DraftState(view, self._new_cache(sequence, view.settle()))
+        return self._states[sequence]
 
-    def _new_cache(self, context: Context, settled: Sequence[int]) -> DraftCache:
+    def _new_cache(self, sequence: SequenceState, settled: Sequence[int]) -> DraftCache:
         draft = self.draft
-        return DraftCache(draft.model, draft.prefixes, draft.budget, settled, context.scope)
+        return DraftCache(draft.model, draft.prefixes, draft.budget, settled, sequence.scope)
 
-    def _samples(self, context: Context) -> bool:
-        """For the ratio test. A guess that was translated is a point mass, and needs none."""
-        return context.ratio_test and self.draft.shares_tokens
+    def _samples(self, sequence: SequenceState) -> bool:
+        """Whether it samples its guesses for the ratio test. Translated ones are point masses."""
+        return sequence.ratio_test and self.draft.shares_tokens
 
-    def _makes_chain(self, context: Context) -> bool:
+    def _makes_chain(self, sequence: SequenceState) -> bool:
         asked = self.fixed or self._confidence is not None
-        return asked or self._samples(context) or not self.draft.model.takes_trees
+        return asked or self._samples(sequence) or not self.draft.model.takes_trees
 
     def _chain(self, proposal: Proposal) -> list[Node]:
-        links, chain = self._sequences[proposal.context].links, [proposal.root]
+        links, chain = self._states[proposal.sequence].links, [proposal.root]
         while chain[-1] in links:
             chain.append(links[chain[-1]])
         return chain
 
     def _vote(self, proposal: Proposal, forecast: Forecast) -> None:
-        context, (paths, logits, rows) = proposal.context, forecast
-        stream = context.draft_stream if self._samples(context) else 0
-        draws = [context.sampler.draw(path, stream) for path in paths]
+        sequence, (paths, logits, rows) = proposal.sequence, forecast
+        stream = sequence.draft_stream if self._samples(sequence) else 0
+        draws = [sequence.sampler.draw(path, stream) for path in paths]
         rankings = logits.rank(rows, draws, _CANDIDATES)
         for path, row, draw, ranking in zip(paths, rows, draws, rankings, strict=True):
             if not (node := proposal.find(path)):
                 continue
-            if not self._makes_chain(context):
+            if not self._makes_chain(sequence):
                 proposal.vote(node, self.sources[0], _votes(ranking))
             else:
                 linked = self._link(proposal, node, ranking, self._is_sure(logits, row))
-                if linked and self._samples(context):
+                if linked and self._samples(sequence):
                     node.sampled = Sampled(ranking.tokens[0], logits.distribution(row, draw))
-            if context.traced:
+            if sequence.traced:
                 size = self.draft.model.vocab_size if self.draft.shares_tokens else math.inf
                 known = [token for token in node.children if token < size]
                 for token, logprob in zip(known, logits.logprobs(row, known), strict=True):
                     node.children[token].probability = math.exp(logprob)
 
     def _link(self, proposal: Proposal, node: Node, ranking: Ranking, sure: bool) -> bool:
-        """Makes the best token the chain's next, unless the gate is shut. The first always is."""
-        sequence = self._sequences[proposal.context]
+        """Adds the best token to the chain, unless confidence is low and it is not the first."""
+        state = self._states[proposal.sequence]
         if not sure:
-            sequence.unsure.add(node)
-        sequence.links.pop(node, None)
+            state.unsure.add(node)
+        state.links.pop(node, None)
         if not ranking.tokens or (node.path and not sure):
             return False
         proposal.vote(node, self.sources[0], _votes(ranking)[:1], keep=True)
         if child := node.children.get(ranking.tokens[0]):
-            sequence.links[node] = child
+            state.links[node] = child
         return True
 
     def _is_sure(self, logits: Logits, row: int) -> bool:
@@ -191,7 +191,7 @@ class ModelDrafter(Drafter):
 
 
 def _votes(ranking: Ranking) -> list[Vote]:
-    """The scores hold the target's own noise, so only the models' difference is left to chance."""
+    """Scores into odds. They include the target's noise, so only the models' gap is unknown."""
     weights = [math.exp((score - ranking.scores[0]) / _SPREAD) for score in ranking.scores]
     # The tokens past the last candidate are taken to weigh twice what it does.
     elsewhere = _ELSEWHERE * sum(weights) + 2 * sum(weights[_CANDIDATES - 1 :])

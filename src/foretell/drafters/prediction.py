@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
-from foretell.core.context import Context
+from foretell.core.sequence import SequenceState
 from foretell.core.tuning import MOST_ROWS
 from foretell.drafters.calibration import Source
 from foretell.drafters.drafter import Drafter
@@ -26,10 +26,10 @@ class _Alignment:
         for position, token in enumerate(prediction):
             self._ends[token].append(position + 1)
 
-    def find(self, context: Context) -> tuple[int, int]:
+    def find(self, sequence: SequenceState) -> tuple[int, int]:
         """The longest match of the output's end, nearest the cursor: its end and its length."""
-        self.length = len(context.tokens)
-        output = context.tokens[max(context.prompt_length, self.length - _SURE) :]
+        self.length = len(sequence.tokens)
+        output = sequence.tokens[max(sequence.prompt_length, self.length - _SURE) :]
         ends = self._ends.get(output[-1], [])
         middle = bisect_left(ends, self._cursor)
         ahead, behind = ends[middle : middle + _NEAREST], ends[max(0, middle - _NEAREST) : middle]
@@ -49,18 +49,18 @@ class _Alignment:
 class PredictionDrafter(Drafter):
     def __init__(self) -> None:
         self.sources = (Source(PREDICTION),)
-        self._alignments: dict[Context, _Alignment] = {}
+        self._alignments: dict[SequenceState, _Alignment] = {}
 
     def extend(self, proposal: Proposal, floor: float) -> None:
-        context = proposal.context
-        if not context.prediction:
+        sequence = proposal.sequence
+        if not sequence.prediction:
             return
-        if context not in self._alignments:
-            self._alignments[context] = _Alignment(context.prediction)
-        if self._alignments[context].length < proposal.length:
-            end, matched = self._alignments[context].find(context)
-            copied = context.prediction[end : end + MOST_ROWS]
+        if sequence not in self._alignments:
+            self._alignments[sequence] = _Alignment(sequence.prediction)
+        if self._alignments[sequence].length < proposal.length:
+            end, matched = self._alignments[sequence].find(sequence)
+            copied = sequence.prediction[end : end + MOST_ROWS]
             proposal.vote_for_copy(self.sources[0], copied, matched)
 
-    def release(self, context: Context) -> None:
-        self._alignments.pop(context, None)
+    def release(self, sequence: SequenceState) -> None:
+        self._alignments.pop(sequence, None)

@@ -1,10 +1,11 @@
 """The tree that all the drafters of a sequence grow together during one round."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from foretell.core.context import Context
 from foretell.core.sampling import Floats
+from foretell.core.sequence import SequenceState
+from foretell.core.tree import Tree
 from foretell.core.tuning import LEAST_CHANCE
 from foretell.drafters.calibration import Source
 
@@ -30,8 +31,8 @@ class Node:
     """A guessed token, or at the root the sequence's last one."""
 
     __slots__ = (
-        "chance", "children", "conditional", "odds", "path", "probability", "row",
-        "sampled", "token", "votes",
+        "chance", "children", "conditional", "odds", "path", "probability", "sampled", "token",
+        "votes",
     )  # fmt: skip
 
     def __init__(self, token: int, path: tuple[int, ...]) -> None:
@@ -44,7 +45,6 @@ class Node:
         self.chance = 1.0  # the chance that it is accepted
         self.probability: float | None = None  # a draft model's, for the trace
         self.sampled: Sampled | None = None  # what follows this node
-        self.row: int | None = None  # in the target's logits, if it is verified
 
     @property
     def source(self) -> str:
@@ -66,17 +66,18 @@ class Node:
 
 
 class Proposal:
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.root = Node(context.tokens[-1], ())
-        self.length = len(context.tokens)  # as the round began
+    def __init__(self, sequence: SequenceState) -> None:
+        self.sequence = sequence
+        self.root = Node(sequence.tokens[-1], ())
+        self.length = len(sequence.tokens)  # as the round began
         self.nodes = [self.root]  # each after its parent
+        self.rows: dict[Node, int] = {}  # once laid out: each verified node's row of logits
         self.reached = [self.root]  # once verified: the nodes that the output went through
         self.required: dict[Source, list[Node]] = {}  # chains verified whatever they cost
-        self._room = context.limit - self.length - 1  # a round also emits the target's own token
+        self._room = sequence.limit - self.length - 1  # a round also emits the target's own token
 
     def can_extend(self, node: Node) -> bool:
-        ended = node.path and node.token in self.context.ends
+        ended = node.path and node.token in self.sequence.ends
         return len(node.path) < self._room and not ended
 
     def find(self, path: Iterable[int]) -> Node | None:
@@ -101,7 +102,7 @@ class Proposal:
             if source in child.votes:
                 child.add_vote(source, child.votes[source][0], 0.0)
         for token, claimed, kind in votes:
-            if token >= self.context.vocab_size:
+            if token >= self.sequence.vocab_size:
                 continue
             node = parent.children.get(token)
             if node is None:
@@ -129,12 +130,28 @@ class Proposal:
             chain.append(chain[-1].children[token])
         return chain[1:]
 
+    def lay_out(self, known: Sequence[int], chosen: Collection[Node]) -> Tree:
+        """The tree for the target's pass: `known` tokens that end with the root, then its chosen
+        nodes. The likeliest branch comes first, so the path to keep usually lies in place."""
+        tokens, root = list(known), len(known) - 1
+        parents = list(range(-1, root))
+        waiting = [(self.root, -1)]
+        while waiting:
+            node, parent = waiting.pop()
+            if node is not self.root:
+                tokens.append(node.token)
+                parents.append(parent)
+            self.rows[node] = len(tokens) - 1 - root
+            children = (child for child in node.children.values() if child in chosen)
+            waiting += [(c, len(tokens) - 1) for c in sorted(children, key=lambda c: c.chance)]
+        return Tree(tuple(tokens), tuple(parents))
+
     def outcomes(self) -> Iterator[tuple[Node, int]]:
         """Each node that the output went through, with the token that the target put after it."""
-        return zip(self.reached, self.context.tokens[self.length :], strict=False)
+        return zip(self.reached, self.sequence.tokens[self.length :], strict=False)
 
     def learn(self) -> None:
-        """Every guess below a reached node now has a verdict, whether it was verified or not."""
+        """Calibrates each source on the children of reached nodes, verified or not."""
         for parent, token in self.outcomes():
             for node in parent.children.values():
                 for source, (kind, odds) in node.votes.items():

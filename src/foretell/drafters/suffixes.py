@@ -29,7 +29,7 @@ class SuffixIndex:
         self.size += len(tokens) - start
 
     def votes(self, tail: tuple[int, ...], origin: str) -> list[Vote]:
-        """The longest match votes first, and shorter ones share what it leaves."""
+        """Guesses from the longest match, and from shorter ones with the probability left."""
         matches = []
         for length in _ESCAPES:
             counts = self._followers.get(hash(tail[-length:])) if length <= len(tail) else None

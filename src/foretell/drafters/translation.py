@@ -11,10 +11,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from foretell.core.context import Context, Conversation
 from foretell.core.errors import ForetellError
 from foretell.core.protocols import Logits
 from foretell.core.sampling import GREEDY, Draw, Floats
+from foretell.core.sequence import Conversation, SequenceState
 from foretell.drafters.draft_cache import Path
 from foretell.drafters.proposal import Node
 from foretell.drafters.views import Forecast, Rows
@@ -51,7 +51,7 @@ def translate_prompt(
 
 
 class Translation:
-    """What every sequence shares: the two vocabularies."""
+    """The two vocabularies and the tables between them, shared by all sequences."""
 
     def __init__(
         self,
@@ -97,13 +97,13 @@ class Translation:
 class Translated:
     """One sequence's View. Only its tail is ever tokenized again, so a round's work is bounded."""
 
-    def __init__(self, translation: Translation, context: Context) -> None:
+    def __init__(self, translation: Translation, sequence: SequenceState) -> None:
         self._translation = translation
-        self._context = context
+        self._sequence = sequence
         self._draft = translation.draft
-        self._read = context.prompt_length  # of the target's tokens
+        self._read = sequence.prompt_length  # of the target's tokens
         self._fresh, self._tail = translate_prompt(
-            translation.target, self._draft, context.tokens[: self._read], context.chat
+            translation.target, self._draft, sequence.tokens[: self._read], sequence.chat
         )
         for _ in range(_OPEN_TOKENS):
             if self._fresh and self._draft.piece(self._fresh[-1]):
@@ -116,8 +116,8 @@ class Translated:
     def settle(self) -> list[int]:
         self._paths.clear()
         self._masses.clear()
-        self._tail += self._translation.target.text(self._context.tokens[self._read :])
-        self._read = len(self._context.tokens)
+        self._tail += self._translation.target.text(self._sequence.tokens[self._read :])
+        self._read = len(self._sequence.tokens)
         tokens, starts = self._draft.encode_with_starts(self._tail)
         cut = starts[-_OPEN_TOKENS] if len(tokens) > _OPEN_TOKENS else 0
         if len(self._tail) - cut > _MOST_OPEN_BYTES:
@@ -138,7 +138,7 @@ class Translated:
         for node in nodes:
             changed |= self._expand(node, rows)
         paths = sorted(changed, key=lambda path: (len(path), path))
-        values = np.full((len(paths), self._context.vocab_size), -np.inf, np.float32)
+        values = np.full((len(paths), self._sequence.vocab_size), -np.inf, np.float32)
         for row, path in zip(values, paths, strict=True):
             for token, mass in self._masses[path].items():
                 if mass > 0 and token < len(row):
@@ -173,8 +173,8 @@ class Translated:
     def _in_target_tokens(self, path: Path, text: bytes | None) -> list[tuple[int, Path, float]]:
         """Ways to put text after a path: the tokens taken back, the new ones, and a weight."""
         if text is None:
-            return [(0, (end,), 1.0) for end in self._context.ends]
-        tail = (self._context.tokens[-1], *path)[-_RECUT_TOKENS:]
+            return [(0, (end,), 1.0) for end in self._sequence.ends]
+        tail = (self._sequence.tokens[-1], *path)[-_RECUT_TOKENS:]
         recut, tokens = self._translation.recut(tail, text)
         if recut <= len(path):
             return [(recut, tokens, 1.0)]

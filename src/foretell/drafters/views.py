@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from foretell.core.context import Context
 from foretell.core.protocols import Logits
+from foretell.core.sequence import SequenceState
 from foretell.drafters.draft_cache import Path
 from foretell.drafters.proposal import Node
 
@@ -33,8 +33,8 @@ class View(Protocol):
 class SameTokens:
     """For a draft with the target's tokenizer. The last token is the first of every path."""
 
-    def __init__(self, context: Context) -> None:
-        self._tokens = context.tokens
+    def __init__(self, sequence: SequenceState) -> None:
+        self._tokens = sequence.tokens
         self._settled = 0
 
     def settle(self) -> list[int]:

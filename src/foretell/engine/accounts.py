@@ -33,13 +33,14 @@ class Accounts(dict[Drafter, Account]):
         self._owners = {source: self[drafter] for drafter in drafters for source in drafter.sources}
 
     def settle(self, proposal: Proposal, pass_seconds: float, row_seconds: float) -> None:
-        """A verified node costs its row and an accepted one saves a pass. Its voters share both."""
+        """Charges a row for each verified node, and credits a pass for each accepted one. The
+        drafters that guessed a node share both."""
         for node in proposal.nodes[1:]:
-            if node.row is not None:
+            if node in proposal.rows:
                 gain = pass_seconds * (node in proposal.reached) - row_seconds
                 for source in node.votes.keys() & self._owners.keys():
                     self._owners[source].seconds += gain / len(node.votes)
         right = {source for node in proposal.reached for source in node.votes}
         for drafter in self._models:
-            if drafter.has_guessed(proposal.context):
+            if drafter.has_guessed(proposal.sequence):
                 self[drafter].lead += -1 if right.isdisjoint(drafter.sources) else 2

@@ -1,4 +1,4 @@
-"""Which generations have a cache, within the memory budget.
+"""Which generations have a KV cache, within the memory budget.
 
 Text does not depend on cache hits, so any cache can be dropped and computed again. Under pressure
 the cheapest to lose goes first: cached prefixes, then drafts' caches, then those of generations
@@ -42,7 +42,7 @@ class Caches:
         budget.add(target, prefixes)
         self.prefixes = prefixes
         self.budget = budget
-        self.preemptions = 0  # how often a running generation has been set aside
+        self.preemptions = 0  # how often a running generation has been preempted
         self._target = target
         self._held: dict[Generation, Cache] = {}
         self._full = False  # then nothing is admitted until a generation ends
@@ -51,13 +51,13 @@ class Caches:
         return len(self._held)
 
     def schedule(self, batch: Sequence[Generation]) -> dict[Generation, Cache]:
-        """Those that can run now, oldest first, with memory claimed for all their tokens.
+        """The generations that can run now, oldest first, with memory claimed for all their tokens.
 
         One that does not fit even alone gets an error.
         """
         for generation in batch:
             if generation in self._held and not self._claim(generation, batch):
-                self._set_aside(generation)
+                self._preempt(generation)
         for generation in batch:
             if self._full and any(each in self._held for each in batch):
                 break
@@ -66,7 +66,7 @@ class Caches:
         return {each: self._held[each] for each in batch if each in self._held}
 
     def claim_tree(self, generation: Generation, nodes: int) -> bool:
-        length = len(generation.context.tokens) + nodes
+        length = len(generation.sequence.tokens) + nodes
         return self.budget.claim(self._target, self._held[generation], length)
 
     def roll_back(self, batch: Sequence[Generation]) -> None:
@@ -77,42 +77,42 @@ class Caches:
                 cache.truncate(cache.length)
 
     def make_way(self, generation: Generation) -> None:
-        """The system refused it memory, so drop everything else."""
+        """Evicts everything else, after the system has refused this generation memory."""
         for other in list(self._held):
             if other is not generation:
-                self._set_aside(other)
+                self._preempt(other)
         self._full = True
         while self.budget.prefix_bytes:
             self.budget.drop_prefix()
 
     def release(self, generation: Generation) -> None:
-        """It has ended, at any point. One part's failure does not keep the others' memory."""
+        """Frees all that an ended generation holds, even if freeing one part raises."""
         self._full = False
         with ExitStack() as stack:
             stack.callback(self._release_cache, generation)
             for drafter in generation.drafters:
-                stack.callback(drafter.release, generation.context)
+                stack.callback(drafter.release, generation.sequence)
 
     def _admit(self, generation: Generation, batch: Sequence[Generation]) -> None:
-        context = generation.context
-        tokens = context.tokens[: len(generation.prompt_scores) if generation.scoring else -1]
-        shared = self.prefixes.shared_length(tokens, context.scope)
+        sequence = generation.sequence
+        tokens = sequence.tokens[: len(generation.prompt_scores) if generation.scoring else -1]
+        shared = self.prefixes.shared_length(tokens, sequence.scope)
         if self._waits_for_prefix(generation, tokens, shared):
             return
-        cache = self._held[generation] = self.prefixes.acquire(tokens, context.scope)
+        cache = self._held[generation] = self.prefixes.acquire(tokens, sequence.scope)
         if not generation.decoding:
             generation.checkpoints.add(shared)
             if self._target.is_recurrent:
                 generation.checkpoints |= _likely_departures(generation.request)
-            generation.tally.cached_tokens = cache.length
+            generation.counters.cached_tokens = cache.length
         if not self._claim(generation, batch):
             self._full = True
             self._release_cache(generation)
 
     def _waits_for_prefix(self, generation: Generation, tokens: Sequence[int], shared: int) -> bool:
-        """Whether another is about to read much more of these tokens than any cache holds now."""
+        """Whether another is about to prefill much more of these tokens than any cache holds."""
         for other, cache in self._held.items():
-            if not other.decoding and other.context.scope is generation.context.scope:
+            if not other.decoding and other.sequence.scope is generation.sequence.scope:
                 common = common_length(np.array(tokens), np.array(other.request.prompt))
                 if common >= max(shared, cache.length) + tuning.LEAST_SHARED:
                     other.checkpoints.add(common)
@@ -123,7 +123,7 @@ class Caches:
         cache = self._held[generation]
         if cache.length in generation.checkpoints:  # first, since going on from one takes memory
             cache.checkpoint()
-        request = (self._target, cache, len(generation.context.tokens))
+        request = (self._target, cache, len(generation.sequence.tokens))
         while not self.budget.claim(*request):
             losses = list(self._losses(generation, batch))
             if not losses or self.budget.shortfall(*request) > sum(size for size, _ in losses):
@@ -136,19 +136,19 @@ class Caches:
     def _losses(
         self, generation: Generation, batch: Sequence[Generation]
     ) -> Iterator[tuple[int, Callable[[], None]]]:
-        """What may be dropped for its sake, cheapest first, with the most that each would free."""
+        """What may be evicted to make room for it, cheapest first, with the bytes each frees."""
         if size := self.budget.prefix_bytes:
             yield size, self.budget.drop_prefix
         for other in reversed(self._held):
-            if size := sum(each.bytes_held(other.context) for each in _draft_models(other)):
+            if size := sum(each.bytes_held(other.sequence) for each in _draft_models(other)):
                 yield size, partial(self._release_drafts, other)
         paused = [other for other in self._held if other not in batch]
         for other in (*paused, *batch[: batch.index(generation) : -1]):
             if other in self._held:
-                yield self._held[other].nbytes, partial(self._set_aside, other)
+                yield self._held[other].nbytes, partial(self._preempt, other)
 
-    def _set_aside(self, generation: Generation) -> None:
-        """It will go on from its tokens so far."""
+    def _preempt(self, generation: Generation) -> None:
+        """Frees its caches. It resumes later by prefilling its tokens so far."""
         self.preemptions += not generation.error
         self._full = True
         self._release_drafts(generation)
@@ -156,9 +156,9 @@ class Caches:
 
     def _release_drafts(self, generation: Generation) -> None:
         for drafter in _draft_models(generation):
-            drafter.release(generation.context)
+            drafter.release(generation.sequence)
 
     def _release_cache(self, generation: Generation) -> None:
         if (cache := self._held.pop(generation, None)) is not None:
             self.budget.withdraw(cache)
-            self.prefixes.release(generation.context.tokens, cache)
+            self.prefixes.release(generation.sequence.tokens, cache)

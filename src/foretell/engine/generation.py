@@ -4,15 +4,15 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foretell.core.context import Context
 from foretell.core.protocols import Logits
 from foretell.core.results import FinishReason, Part, Piece, Result, Round, as_message
 from foretell.core.sampling import GREEDY, Sampler
+from foretell.core.sequence import SequenceState
 from foretell.drafters.drafter import Drafter
 from foretell.drafters.proposal import Proposal
 from foretell.engine.accounts import Accounts
+from foretell.engine.counters import Counters
 from foretell.engine.request import Request
-from foretell.engine.tally import Tally
 from foretell.engine.trace import trace_round
 from foretell.text.stream import Text, TextStream
 from foretell.text.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ class Score(NamedTuple):
 
 
 class Generation:
-    """It takes a token at a time and knows nothing of how they were guessed."""
+    """Takes one token at a time, so stop rules and limits need not know of speculation."""
 
     def __init__(
         self, request: Request, drafters: Sequence[Drafter], tokenizer: Tokenizer, vocab_size: int
@@ -33,7 +33,7 @@ class Generation:
         self.drafters = drafters
         self.accounts = Accounts(drafters)
         self._parser = request.parser()
-        self.context = Context(
+        self.sequence = SequenceState(
             tokens=list(request.prompt),
             prompt_length=len(request.prompt),
             limit=len(request.prompt) + request.max_tokens,
@@ -47,8 +47,8 @@ class Generation:
             grammar=request.grammar(self._parser) if request.grammar else None,
             scope=request.scope,
         )
-        self.tally = Tally()
-        self.unread = len(request.prompt)  # tokens of its prompt, as the round began
+        self.counters = Counters()
+        self.prefill_left = len(request.prompt)  # tokens of its prompt, as the round began
         # Lengths at which other prompts depart from this one, or are likeliest to.
         self.checkpoints = {len(request.prompt)}
         self.reasoning_tokens = 0
@@ -71,7 +71,7 @@ class Generation:
 
     @property
     def stop_string(self) -> str | None:
-        """That ended it."""
+        """The stop string that ended it, if one did."""
         return self._stream.stopped
 
     @property
@@ -80,9 +80,9 @@ class Generation:
         return self.request.score_prompt and not self.decoding
 
     def emit(self, token: int, logits: Logits, row: int) -> None:
-        request, context = self.request, self.context
-        context.tokens.append(token)
-        context.sampler.append(token)
+        request, sequence = self.request, self.sequence
+        sequence.tokens.append(token)
+        sequence.sampler.append(token)
         if request.logprobs:
             score = self._score(token, logits, row)
             self._logprobs.append(score.logprob)
@@ -91,12 +91,12 @@ class Generation:
         text = Text("", "") if token in request.ends else self._stream.push(token)
         self._parse(text.tagged, last=False)
         self.reasoning_tokens += self._parser.reasoning
-        if grammar := context.grammar:
+        if grammar := sequence.grammar:
             grammar.advance(token)
         complete = self._parser.complete or (grammar and grammar.complete)
         if token in request.ends or self._stream.stopped or complete:
             self.finish_reason = "stop"
-        elif len(context.tokens) == context.limit:
+        elif len(sequence.tokens) == sequence.limit:
             self.finish_reason = "length"
         rest = self._stream.flush() if self.finish_reason else Text("", "")
         self._texts.append(text.plain + rest.plain)
@@ -109,9 +109,9 @@ class Generation:
         self.prompt_scores[start:] = [self._score(token, logits, row) for row, token in following]
 
     def end_round(self, proposal: Proposal, logits: Logits) -> None:
-        self.tally.count(proposal)
+        self.counters.count(proposal)
         if self.request.trace:
-            texts = self._texts[proposal.length - self.context.prompt_length :]
+            texts = self._texts[proposal.length - self.sequence.prompt_length :]
             self._trace.append(trace_round(proposal, logits, texts, self._tokenizer))
 
     def take_piece(self) -> Piece | None:
@@ -123,7 +123,7 @@ class Generation:
         self._delivered, self._parts_delivered = new.stop, len(self._parts)
         return Piece(
             text="".join(self._texts[new]),
-            tokens=self.context.tokens[self.context.prompt_length + new.start :],
+            tokens=self.sequence.tokens[self.sequence.prompt_length + new.start :],
             result=self._result(self.finish_reason) if self.finish_reason else None,
             logprobs=self._logprobs[new] if self.request.logprobs else None,
             top_logprobs=self._top_logprobs[new] if self.request.top_logprobs else None,
@@ -134,7 +134,7 @@ class Generation:
     def _parse(self, text: str, *, last: bool) -> None:
         for part in self._parser.push(text, last=last):
             if part.kind == "call":  # its id is as repeatable as the text
-                identity = repr((self.context.tokens, self.request.choice, len(self._parts)))
+                identity = repr((self.sequence.tokens, self.request.choice, len(self._parts)))
                 part = part._replace(
                     id="call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]
                 )
@@ -151,9 +151,9 @@ class Generation:
         is_answer = finish_reason == "stop" and "tool_calls" not in message
         return Result(
             text="".join(self._texts),
-            tokens=self.context.tokens[self.context.prompt_length :],
+            tokens=self.sequence.tokens[self.sequence.prompt_length :],
             finish_reason=finish_reason,
-            stats=self.tally.stats(self.context),
+            stats=self.counters.stats(self.sequence),
             logprobs=self._logprobs if self.request.logprobs else None,
             top_logprobs=self._top_logprobs if self.request.top_logprobs else None,
             trace=self._trace if self.request.trace else None,

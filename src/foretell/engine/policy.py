@@ -1,6 +1,6 @@
 """Who drafts, how far, and what is verified.
 
-There is one rule: a row of the target's pass, a step of a draft model or its reading of the prompt
+There is one rule: a row of the target's pass, a step of a draft model or its prefill of the prompt
 is taken when the tokens that it should gain are worth its measured time at the current rate. Since
 expectations can be wrong, a drafter is also asked only while its account can pay.
 """
@@ -23,7 +23,7 @@ Drafting = dict[Proposal, Generation]
 
 
 def _best_count(worths: Sequence[float], prices: Sequence[float]) -> int:
-    """The rule: how many to take, where the first n cost `prices[n]` tokens."""
+    """The count with the most tokens gained, less `prices[count]`, its time in tokens."""
     best, most_profit, gained = 0, -prices[0], 0.0
     for count, (worth, price) in enumerate(zip(worths, prices[1:], strict=False), 1):
         gained += worth
@@ -59,11 +59,11 @@ class Policy:
             if not any(self._step(model, drafting, floor) for model in models):
                 return chosen
 
-    def read(self, generation: Generation, count: int) -> None:
+    def after_prefill(self, generation: Generation, count: int) -> None:
         """The target has run the next `count` tokens of a prompt."""
-        context, left = generation.context, generation.unread - count
+        sequence, left = generation.sequence, generation.prefill_left - count
         for drafter in generation.drafters:
-            drafter.read(context, context.prompt_length - left)
+            drafter.after_prefill(sequence, sequence.prompt_length - left)
 
     def share_states(
         self, generation: Generation, cache: Cache, logits: Logits, nodes: Sequence[int]
@@ -72,12 +72,12 @@ class Policy:
         for drafter, account in generation.accounts.items():
             if drafter.taps:
                 with self._charged(account):
-                    drafter.receive(generation.context, cache, logits, nodes)
+                    drafter.receive(generation.sequence, cache, logits, nodes)
 
     def observe(self, generation: Generation, proposal: Proposal, logits: Logits) -> None:
         if generation.finish_reason:
-            context = generation.context
-            self._prices.record_answer(len(context.tokens) - context.prompt_length)
+            sequence = generation.sequence
+            self._prices.record_answer(len(sequence.tokens) - sequence.prompt_length)
         proposal.learn()
         generation.accounts.settle(proposal, self._prices.pass_seconds, self._prices.row_seconds)
         for drafter, account in generation.accounts.items():
@@ -94,7 +94,7 @@ class Policy:
         most = min(len(optional), tuning.MOST_ROWS, 2 * self._prices.costs.most_rows)
         more = tuning.PRICED_ROWS
         curve = self._prices.costs.curve(
-            self._prices.rows + len(required), most + more, self._prices.contexts
+            self._prices.rows + len(required), most + more, self._prices.cache_lengths
         )
         prices = (self._prices.rate * curve).tolist()
         affordable = bisect_right(prices, prices[0] + self._prices.rate * self._funds(drafting)) - 1
@@ -126,7 +126,9 @@ class Policy:
         openings.sort(key=lambda opening: -opening[1].chance)  # so parents come first
         if openings and not drafter.fixed:
             worths = [tuning.HIT_RATE * node.unguessed for _, node in openings[: tuning.MOST_ROWS]]
-            curve = self._runner.costs(drafter).curve(1, len(worths) - 1, self._prices.contexts)
+            curve = self._runner.costs(drafter).curve(
+                1, len(worths) - 1, self._prices.cache_lengths
+            )
             del openings[_best_count(worths, [0.0, *(self._prices.rate * curve).tolist()]) :]
         work: dict[Proposal, list[Node]] = {}
         for proposal, node in openings:
@@ -147,7 +149,7 @@ class Policy:
 
     @contextmanager
     def _charged(self, account: Account) -> Iterator[None]:
-        """For work in Python. More than a pass of it is a stall."""
+        """Charges the time of work in Python, up to one pass: more means the machine stalled."""
         start = time.perf_counter()
         yield
         account.seconds -= min(time.perf_counter() - start, self._prices.pass_seconds)

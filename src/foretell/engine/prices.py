@@ -27,11 +27,11 @@ class Prices:
         self._answer_tokens = float(tuning.TOKENS_AHEAD)  # in recent answers
         self.begin(1, [0])
 
-    def begin(self, rows: int, contexts: Sequence[int]) -> None:
+    def begin(self, rows: int, cache_lengths: Sequence[int]) -> None:
         """A round that has `rows` before any draft, over caches of these lengths."""
         self.round += 1
         self.rows = rows
-        self.contexts = contexts
+        self.cache_lengths = cache_lengths
         self.row_seconds = 0.0  # what each drafted row added to the pass
         self._set_prices()
 
@@ -39,13 +39,13 @@ class Prices:
     def chunk_seconds(self) -> float:
         return _chunk_seconds(self.pass_seconds)
 
-    def prompt_rows(self, context: int) -> int:
+    def prefill_rows(self, cache_length: int) -> int:
         """The size of the next chunk of prompt."""
         sizes = tuning.CHUNK_ROWS
         if self.costs.most_rows < sizes[0]:
             # One row and then a few show what a pass and a row cost, before any draft is priced.
             return sizes[1] if self.costs.most_rows else 1
-        seconds = self.costs.curve(1, sizes[-1], [context])
+        seconds = self.costs.curve(1, sizes[-1], [cache_length])
         limit = _chunk_seconds(seconds[0])
         return max((size for size in sizes if seconds[size - 1] <= limit), default=sizes[0])
 
@@ -53,26 +53,30 @@ class Prices:
         """Seconds that a drafter may still lose in this request."""
         if drafter.fixed:
             return float("inf")
-        context, account = generation.context, generation.accounts[drafter]
-        written = len(context.tokens) - context.prompt_length
+        sequence, account = generation.sequence, generation.accounts[drafter]
+        written = len(sequence.tokens) - sequence.prompt_length
         expected = min(self._answer_tokens, generation.request.max_tokens)
         tokens = min(max(written, expected), written + tuning.TOKENS_AHEAD)
-        prefill = generation.tally.prefill_seconds + generation.unread * self._prompt_row_seconds
+        prefill = (
+            generation.counters.prefill_seconds
+            + generation.prefill_left * self._prefill_row_seconds
+        )
         plain = prefill + tokens * self.pass_seconds
         return account.allowance * plain + account.credit * self.pass_seconds + account.seconds
 
     def record_pass(self, drafted: int, seconds: float) -> None:
-        """Drafters pay the price at which their rows were chosen: a surprise is not their fault."""
-        curve = self.costs.curve(self.rows, drafted, self.contexts)
+        """Drafters are charged the row price that was expected, so a slow pass costs them none."""
+        curve = self.costs.curve(self.rows, drafted, self.cache_lengths)
         self.row_seconds = float(curve[-1] - curve[0]) / max(1, drafted)
-        self.costs.record(self.rows + drafted, self.contexts, seconds)
+        self.costs.record(self.rows + drafted, self.cache_lengths, seconds)
         self._set_prices()
 
     def record_round(self, expected_tokens: float, seconds: float) -> None:
-        """For rounds without prompts. Expected tokens are far less noisy than real ones."""
-        batch = len(self.contexts)
+        """Updates the rate, after a round with no prefill. Expected tokens are used because they
+        are far less noisy than accepted ones."""
+        batch = len(self.cache_lengths)
         speedup = self._speedups.get(batch, 1.0)
-        passes = seconds / self.costs.seconds(batch, self.contexts)
+        passes = seconds / self.costs.seconds(batch, self.cache_lengths)
         error = (expected_tokens / batch - speedup * passes) / max(1.0, passes)
         self._speedups[batch] = max(1.0, speedup + error / tuning.MEMORY_ROUNDS)
 
@@ -80,7 +84,7 @@ class Prices:
         self._answer_tokens += (tokens - self._answer_tokens) / tuning.MEMORY_ANSWERS
 
     def _set_prices(self) -> None:
-        batch = len(self.contexts)
-        self.pass_seconds = self.costs.seconds(batch, self.contexts) / batch  # for each token
+        batch = len(self.cache_lengths)
+        self.pass_seconds = self.costs.seconds(batch, self.cache_lengths) / batch  # for each token
         self.rate = self._speedups.get(batch, 1.0) / self.pass_seconds  # tokens a second
-        self._prompt_row_seconds = prefill_row_seconds(self.costs)
+        self._prefill_row_seconds = prefill_row_seconds(self.costs)

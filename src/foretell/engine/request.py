@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from foretell.chat.parser import Expectation, ReplyParser
-from foretell.core.context import Conversation
 from foretell.core.protocols import Grammar, Parser
 from foretell.core.sampling import Sampling
+from foretell.core.sequence import Conversation
 
 
 @dataclass(frozen=True, kw_only=True)

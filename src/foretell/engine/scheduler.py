@@ -1,4 +1,4 @@
-"""Continuous batching: generations join and leave between rounds, which run on one thread.
+"""The scheduler. Generations join and leave the batch between rounds, which run on one thread.
 
 Callers only wait on queues, so Ctrl-C or an abandoned stream can never leave a round half done.
 """
@@ -24,7 +24,7 @@ log = logging.getLogger("foretell")
 
 @dataclass(eq=False)
 class Job:
-    """Its outbox gets each piece, or else the error that ended it."""
+    """A generation in the scheduler. Its outbox gets each piece, or the error that ended it."""
 
     generation: Generation
     lead: int | None = None  # it pauses with this many pieces unread
@@ -50,13 +50,7 @@ class Scheduler:
         self._jobs: list[Job] = []
         self._lock = threading.Lock()  # for adding to `_jobs` against stopping
         self._engine = threading.Lock()  # held while there are rounds to run
-        # The thread holds the scheduler only while it works, so an unused model can be collected.
-        self._wakeups = SimpleQueue[Scheduler | None]()
-        self._thread = threading.Thread(
-            target=Scheduler._serve, args=(self._wakeups,), name="foretell", daemon=True
-        )
-        self._thread.start()
-        weakref.finalize(self, self._wakeups.put, None)
+        self._start()
         _SCHEDULERS.add(self)
 
     def __len__(self) -> int:
@@ -68,6 +62,8 @@ class Scheduler:
         with self._lock:
             if self.stopped:
                 raise UnavailableError(self.stopped)
+            if not self._thread.is_alive():  # in a forked child
+                self._start()
             self._jobs += jobs
         self._wake()
 
@@ -98,6 +94,15 @@ class Scheduler:
         self._wake()
         self._wakeups.put(None)
         self._thread.join()
+
+    def _start(self) -> None:
+        """The thread holds the scheduler only while it works, so that one can be collected."""
+        self._wakeups = SimpleQueue[Scheduler | None]()
+        self._thread = threading.Thread(
+            target=Scheduler._serve, args=(self._wakeups,), name="foretell", daemon=True
+        )
+        self._thread.start()
+        weakref.finalize(self, self._wakeups.put, None)
 
     def _wake(self) -> None:
         if self._wakeups.empty() and self._thread.is_alive():

@@ -13,6 +13,7 @@ def trace_round(
     proposal: Proposal, logits: Logits, texts: Sequence[str], tokenizer: Tokenizer
 ) -> Round:
     """`texts` has what each of the round's tokens added to the output."""
+    rows = proposal.rows
     decided = {node for node, _ in proposal.outcomes()}
 
     def verdict(parent: Node, node: Node) -> Verdict:
@@ -21,21 +22,21 @@ def trace_round(
         return "rejected" if parent in decided else "unreached"
 
     guesses = {
-        node.row: Guess(
+        rows[node]: Guess(
             token=node.token,
             text=tokenizer.decode([node.token], special=True),
-            parent=parent.row - 1,
+            parent=rows[parent] - 1,
             source=node.source,
             draft_probability=node.probability,
-            target_probability=math.exp(logits.logprobs(parent.row, [node.token])[0]),
+            target_probability=math.exp(logits.logprobs(rows[parent], [node.token])[0]),
             verdict=verdict(parent, node),
         )
         for parent in proposal.nodes
         for node in parent.children.values()
-        if parent.row is not None and node.row is not None
+        if node in rows
     }
     sources = [*(node.source for node in proposal.reached[1:]), TARGET]
-    tokens = proposal.context.tokens[proposal.length :]
+    tokens = proposal.sequence.tokens[proposal.length :]
     return Round(
         guesses=tuple(guesses[row] for row in sorted(guesses)),
         emitted=tuple(

@@ -1,13 +1,13 @@
-"""Walking a verified tree, which is plain decoding over logits that already exist."""
+"""Verification: the sampler walks down the tree for as long as it draws a guessed token."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from foretell.core.context import Context
 from foretell.core.errors import ForetellError
 from foretell.core.protocols import Logits
 from foretell.core.sampling import Floats
+from foretell.core.sequence import SequenceState
 from foretell.drafters.proposal import Proposal, Sampled
 from foretell.engine.generation import Generation
 
@@ -16,27 +16,27 @@ def walk(generation: Generation, proposal: Proposal, logits: Logits) -> None:
     """Emit tokens for as long as each was guessed, and note the path in `proposal.reached`."""
     node, row = proposal.root, 0
     while True:
-        token = _next_token(generation.context, logits, row, node.sampled)
+        token = _next_token(generation.sequence, logits, row, node.sampled)
         generation.emit(token, logits, row)
         child = node.children.get(token)
-        if child is None or child.row is None:
+        if child is None or child not in proposal.rows:
             return
         proposal.reached.append(child)
         if generation.finish_reason:
             return
-        node, row = child, child.row
+        node, row = child, proposal.rows[child]
 
 
-def _next_token(context: Context, logits: Logits, row: int, sampled: Sampled | None) -> int:
-    draw = context.sampler.draw()
-    if context.grammar:
-        draw = replace(draw, forbidden=context.grammar.forbidden())
+def _next_token(sequence: SequenceState, logits: Logits, row: int, sampled: Sampled | None) -> int:
+    draw = sequence.sampler.draw()
+    if sequence.grammar:
+        draw = replace(draw, forbidden=sequence.grammar.forbidden())
     ranking = logits.rank([row], [draw], 1)[0]
     if not ranking.tokens:
         raise ForetellError("the model's logits are not numbers; its weights may be damaged")
     if sampled is None:
         return ranking.tokens[0]
-    uniform = context.sampler.uniform(context.test_stream)
+    uniform = sequence.sampler.uniform(sequence.test_stream)
     return ratio_test(logits.distribution(row, draw), sampled, uniform)
 
 

@@ -16,9 +16,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from foretell.api.listening import Listener
-from foretell.api.runtime import Runtime
 from foretell.core.errors import ForetellError, UnavailableError, explained
+from foretell.engine.listener import Listener
+from foretell.runtime.runtime import Runtime
 from foretell.server.bodies import Body, Named
 from foretell.server.encoding import Json, json_response
 from foretell.server.errors import error_response
@@ -57,7 +57,7 @@ class Service:
             "object": "model",
             "created": self._started,
             "owned_by": "foretell",
-            "max_model_len": self._runtime.reader.context,
+            "max_model_len": self._runtime.requests.context,
         }
 
     async def health(self) -> Json:

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from foretell.api.options import Options
 from foretell.core.errors import ForetellError, explained
 from foretell.server.encoding import Json
 from foretell.server.settings import MOST_STOP_CHARACTERS, MOST_STOPS
+from foretell.settings.options import Options
 
 _Item = TypeVar("_Item")
 

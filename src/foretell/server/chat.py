@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from foretell.api.options import Options
 from foretell.core.results import Piece, Result
 from foretell.engine.scheduler import Job
 from foretell.server.bodies import Many, with_effort
@@ -20,6 +19,7 @@ from foretell.server.choices import (
 )
 from foretell.server.encoding import Json
 from foretell.server.replies import Serving
+from foretell.settings.options import Options
 
 
 class Message(BaseModel):

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from foretell.api.options import Options
 from foretell.chat.messages import text_of
 from foretell.core.results import Piece, Result
 from foretell.engine.generation import Score
@@ -19,6 +18,7 @@ from foretell.server.bodies import Body
 from foretell.server.encoding import Json
 from foretell.server.replies import Reply, Serving
 from foretell.server.settings import MOST_CHOICES, MOST_TOP_LOGPROBS
+from foretell.settings.options import Options
 
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 
@@ -65,7 +65,7 @@ class Choice(ABC):
         self.job = job
         # It takes a moment to build, so that is done here, off the event loop.
         wanted = job.generation.request.logprobs
-        self._vocabulary = serving.runtime.reader.chat.vocabulary if wanted else None
+        self._vocabulary = serving.runtime.requests.chat.vocabulary if wanted else None
 
     @abstractmethod
     def delta(self, piece: Piece) -> Json:

@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 
 from pydantic import StrictInt
 
-from foretell.api.options import Options
 from foretell.core.errors import ForetellError
 from foretell.core.results import Piece, Result
 from foretell.engine.generation import Score
@@ -18,6 +17,7 @@ from foretell.server.choices import Choice, ChoicesBody, ChoicesReply, TopCount,
 from foretell.server.encoding import Json
 from foretell.server.replies import Serving
 from foretell.server.settings import MOST_CHOICES
+from foretell.settings.options import Options
 from foretell.text.infill import infill
 from foretell.text.offsets import Offsets, offsets_in
 
@@ -92,13 +92,13 @@ class TextChoice(Choice):
 def _read(
     serving: Serving, prompt: str | list[int], suffix: str | None, options: Options
 ) -> Request:
-    reader = serving.runtime.reader
+    requests = serving.runtime.requests
     filled = (
-        infill(reader.tokenizer, prompt, suffix) if suffix and isinstance(prompt, str) else None
+        infill(requests.tokenizer, prompt, suffix) if suffix and isinstance(prompt, str) else None
     )
     if suffix and not filled:
         serving.warn({"suffix": "ignored: it needs a text prompt, and a model with tokens for it"})
-    request = serving.noted(reader.read(filled.prompt if filled else prompt, options))
+    request = serving.noted(requests.build(filled.prompt if filled else prompt, options))
     return replace(request, ends=request.ends | filled.ends) if filled and request.ends else request
 
 
@@ -120,11 +120,13 @@ def completion(serving: Serving, body: CompletionBody) -> ChoicesReply:
         others = (replace(request, choice=choice) for choice in range(1, body.n or 1))
         jobs, echo = [runtime.job_for(each, options) for each in (first, *others)], None
         if body.echo:
-            reader = runtime.reader
+            requests = runtime.requests
             text = (
-                prompt if isinstance(prompt, str) else reader.tokenizer.decode(prompt, special=True)
+                prompt
+                if isinstance(prompt, str)
+                else requests.tokenizer.decode(prompt, special=True)
             )
-            offsets = offsets_in(text, prompt, reader.chat.vocabulary) if request.logprobs else ()
+            offsets = offsets_in(text, prompt, requests.chat.vocabulary) if request.logprobs else ()
             echo = Echo(text, offsets, jobs[0].generation.prompt_scores, echo_only)
         choices += [TextChoice(serving, job, echo) for job in jobs]
     return ChoicesReply(serving, body, choices, is_chat=False)

@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from foretell.api.options import Options
 from foretell.chat.messages import text_of
 from foretell.core import checks
 from foretell.server.blocks import Block, BlocksReply
@@ -16,6 +15,7 @@ from foretell.server.choices import is_finished_call
 from foretell.server.encoding import Json
 from foretell.server.errors import Failure
 from foretell.server.replies import Serving
+from foretell.settings.options import Options
 
 # Claude Code begins its system prompt with a line that differs in every request, which would leave
 # no prefix to reuse.

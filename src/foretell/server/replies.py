@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from foretell.api.listening import Listener
-from foretell.api.options import Options
-from foretell.api.runtime import Runtime
 from foretell.core.results import Piece, Result, ratio
+from foretell.engine.listener import Listener
 from foretell.engine.request import Request
 from foretell.engine.scheduler import Job
+from foretell.runtime.runtime import Runtime
 from foretell.server.encoding import Json, chunks, fragments
 from foretell.server.errors import Failure
 from foretell.server.exchange import Exchange
 from foretell.server.settings import MOST_COUNTED_TOKENS, Settings
+from foretell.settings.options import Options
 from foretell.text.tokenizer import Prompt
 
 LEAD = 32  # rounds that a job may run ahead of a slow reader, who then holds up only itself
@@ -33,13 +33,13 @@ class Serving:
     def read_chat(self, messages: Sequence[Json], options: Options) -> Request:
         inline = self.settings.inline_reasoning
         return self.noted(
-            self.runtime.reader.read(messages, self._defaulted(options), inline=inline)
+            self.runtime.requests.build(messages, self._defaulted(options), inline=inline)
         )
 
     def count(self, prompt: Prompt, options: Options) -> Sequence[int]:
         """Its tokens, even past the context: that is what a client counts them to find out."""
-        reader = replace(self.runtime.reader, context=MOST_COUNTED_TOKENS)
-        return reader.begin(prompt, self._defaulted(options)).prompt
+        requests = replace(self.runtime.requests, context=MOST_COUNTED_TOKENS)
+        return requests.begin(prompt, self._defaulted(options)).prompt
 
     def _defaulted(self, options: Options) -> Options:
         return options if "think" in options else options | {"think": self.settings.think}

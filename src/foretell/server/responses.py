@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from foretell.api.options import Options
 from foretell.chat.messages import text_of
 from foretell.core import checks
 from foretell.core.errors import ForetellError
@@ -14,6 +13,7 @@ from foretell.server.bodies import Body, Many, schema_format, with_effort
 from foretell.server.encoding import Json
 from foretell.server.errors import Failure
 from foretell.server.replies import Serving
+from foretell.settings.options import Options
 
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _ECHOED = {"instructions", "temperature", "top_p", "text", "reasoning", "metadata"}

@@ -26,18 +26,22 @@ class DetokenizeBody(Named):
 
 
 def tokenize(serving: Serving, body: TokenizeBody) -> Json:
-    reader = serving.runtime.reader
+    requests = serving.runtime.requests
     if body.messages:
         tokens = serving.count(body.turns(), body.options())
     elif (text := body.content if body.prompt is None else body.prompt) is not None:
         special = body.add_special if body.prompt is None else body.add_special_tokens
-        tokens = replace(reader, context=MOST_COUNTED_TOKENS).encode("text", text, special=special)
+        tokens = replace(requests, context=MOST_COUNTED_TOKENS).encode(
+            "text", text, special=special
+        )
     else:
         raise ForetellError("give prompt, content or messages")
-    return {"tokens": iter(tokens), "count": len(tokens), "max_model_len": reader.context}
+    return {"tokens": iter(tokens), "count": len(tokens), "max_model_len": requests.context}
 
 
 def detokenize(serving: Serving, body: DetokenizeBody) -> Json:
-    reader = serving.runtime.reader
-    tokens = [checks.integer("a token id", each, 0, reader.vocab_size - 1) for each in body.tokens]
-    return dict.fromkeys(("prompt", "content"), reader.tokenizer.decode(tokens, special=True))
+    requests = serving.runtime.requests
+    tokens = [
+        checks.integer("a token id", each, 0, requests.vocab_size - 1) for each in body.tokens
+    ]
+    return dict.fromkeys(("prompt", "content"), requests.tokenizer.decode(tokens, special=True))

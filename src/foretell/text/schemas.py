@@ -31,7 +31,7 @@ def resolved(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _targets(reference: str, roots: list[Any]) -> Iterator[Any]:
-    """All that it could mean, under any draft's rules for ids and anchors."""
+    """All that a reference could point to, under any draft's rules for ids and anchors."""
     fragment = unquote(reference.partition("#")[2])
     for root in roots:
         with suppress(LookupError, TypeError, ValueError):

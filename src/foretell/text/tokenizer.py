@@ -75,7 +75,7 @@ class Tokenizer:
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
-        """Those that `decode` leaves out."""
+        """The tokens that `decode` leaves out."""
         added = self.inner.added_tokens_decoder.items()
         return {token: each.content for token, each in added if each.special}
 

@@ -90,7 +90,7 @@ class Vocabulary:
         return self.encode_with_starts(data)[0]
 
     def encode_spelling(self, text: str, controls: Mapping[int, str]) -> list[int]:
-        """In which these control tokens are read."""
+        """Encodes text, reading spellings of these control tokens as those tokens."""
         present = {spelled: token for token, spelled in controls.items() if spelled in text}
         longest_first = sorted(present, key=len, reverse=True)
         pieces = (
@@ -100,7 +100,7 @@ class Vocabulary:
         return [token for tokens in encoded for token in tokens]
 
     def spelled(self, token: int) -> bytes:
-        """A control token's too."""
+        """The bytes of any token, including a control token."""
         return self.piece(token) or self.controls.get(token, "").encode()
 
     def encode_with_starts(self, data: bytes) -> tuple[list[int], list[int]]:

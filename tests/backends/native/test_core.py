@@ -88,8 +88,10 @@ def test_a_model_of_the_wrong_shape(settings):
         lambda m, c: m.forward([(c, [-1], 1)], rows(1), rows(1)),
         lambda m, c: m.forward([(c, [-1], 1)], rows(1), taps=[2]),
         lambda m, c: m.forward([(c, [-1], 1)], rows(1), taps=[-3]),
- lambda m, c: m.forward([(c, [-1], 1)], rows(1), direct=rows(1)),
- lambda m, c: _core.Projection([_core.Linear(pack(PROCESSOR, rows(1), "f32"), [], None)]).apply(PROCESSOR, rows(1, 7)),
+        lambda m, c: m.forward([(c, [-1], 1)], rows(1), direct=rows(1)),
+        lambda m, c: _core.Projection(
+            [_core.Linear(pack(PROCESSOR, rows(1), "f32"), [], None)]
+        ).apply(PROCESSOR, rows(1, 7)),
         lambda m, c: _core.Projection([]),
         lambda m, c: _core.Projection([_core.Linear(None, [], None)]),
         lambda m, c: _core.Norm([1.0], [1.0, 1.0], 0),

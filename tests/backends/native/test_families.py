@@ -8,11 +8,11 @@ from transformers.pytorch_utils import Conv1D
 
 import foretell
 from foretell import DraftModel, ForetellError
-from foretell.api.llm import load_models
 from foretell.backends.layers import LayerChoice
 from foretell.backends.native import families
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
+from foretell.runtime.models import load_models
 
 import tiny
 from families import FAMILIES, FULL, SLIDING, VARIANTS

@@ -1,6 +1,7 @@
 from itertools import accumulate
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -18,9 +19,26 @@ from trees import check_trees
 TOKENS = tiny.random_tokens(150)
 
 
-@pytest.mark.parametrize(
-    ("format", "error"), [("f16", 0.005), ("bf16", 0.04), ("int8", 0.08), ("int4", 0.6)]
-)
+@pytest.mark.parametrize(("format", "kind"), [("int8", "Q8_0"), ("int4", "Q4_0")])
+def test_integer_weights_are_rounded_at_least_as_well_as_by_gguf(instruction_set, format, kind):
+    values = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+    processor, kind = new_processor(1), gguf.GGMLQuantizationType[kind]
+    ours = weights.pack(processor, values, format).unpack(processor, range(64))
+    theirs = gguf.dequantize(gguf.quantize(values, kind), kind)
+    assert 0.8 < np.linalg.norm(ours - values) / np.linalg.norm(theirs - values) < 1.01
+
+
+def test_int4_logits_are_those_of_its_rounded_weights(target, instruction_set):
+    model, rounded = load(target, "int4"), tiny.model()
+    for part, matrix in model.weights.matrices.items():
+        values = matrix.unpack(model.weights.processor, range(part.outputs))
+        rounded.get_submodule(part.name).weight.data = torch.from_numpy(values)
+    expected = tiny.reference_logits(rounded, TOKENS)
+    difference = tiny.chain_logits(model, TOKENS) - expected
+    assert np.linalg.norm(difference) / np.linalg.norm(expected) < 0.05  # the activations' rounding
+
+
+@pytest.mark.parametrize(("format", "error"), [("f16", 0.005), ("bf16", 0.04), ("int8", 0.08)])
 def test_smaller_formats_stay_close(target, reference, instruction_set, format, error):
     expected = tiny.reference_logits(reference, TOKENS)
     difference = tiny.chain_logits(load(target, format), TOKENS) - expected

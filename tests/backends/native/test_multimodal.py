@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import transformers
 
-from foretell.api.llm import load_models
 from foretell.checkpoints.names import is_text
+from foretell.runtime.models import load_models
 
 import tiny
 from families import FAMILIES

@@ -6,11 +6,11 @@ import pytest
 
 import foretell
 from foretell import DraftModel
-from foretell.api.llm import load_models
 from foretell.backends.native import _core
 from foretell.backends.native.model import new_processor
 from foretell.backends.native.weights import pack
 from foretell.checkpoints.gguf.file import Blocks
+from foretell.runtime.models import load_models
 
 import ggufs
 import tiny

@@ -11,6 +11,8 @@ from foretell.core.tree import Tree
 
 import tiny
 
+pytestmark = pytest.mark.slow
+
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, NO_CUDA])]
 # Layers of two kinds, so that a pass takes two masks.

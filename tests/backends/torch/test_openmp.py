@@ -1,16 +1,22 @@
+import ctypes
 import multiprocessing
 import sys
+import threading
 import time
+from queue import SimpleQueue
 
 import psutil
 import pytest
 import torch
 
 import foretell
+from foretell.backends.torch import openmp
 
 import tiny
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="this is GNU's OpenMP")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it counts Linux's threads")
+# LLVM's and Intel's runtimes put their helpers to sleep when paused, where GNU's ends them.
+ENDS_HELPERS = not hasattr(ctypes.CDLL(None), "kmp_get_blocktime")
 
 
 @pytest.fixture
@@ -24,14 +30,21 @@ def threads():
     return {thread.id for thread in psutil.Process().threads()}
 
 
+def test_helpers_are_released_by_the_caller_and_then_by_the_idle_engine(llm, monkeypatch):
+    releasers = SimpleQueue()
+    monkeypatch.setattr(openmp, "_pause", lambda _: releasers.put(threading.current_thread().name))
+    llm.generate([1, 2, 3], max_tokens=2)
+    assert [releasers.get(timeout=30) for _ in range(2)] == ["MainThread", "foretell"]
+
+
+@pytest.mark.skipif(not ENDS_HELPERS, reason="this OpenMP keeps its threads")
 def test_neither_the_caller_nor_an_idle_engine_keeps_helpers(llm):
+    llm.generate([1, 2, 3], max_tokens=2)
     before = threads()
-    llm.generate([1, 2, 3], max_tokens=2)
-    (engine,) = threads() - before
     torch.ones(1 << 20).exp_()
-    assert len(threads() - before) == 2
+    assert len(threads() - before) == 1
     llm.generate([1, 2, 3], max_tokens=2)
-    assert threads() - before == {engine}
+    assert threads() == before
     assert torch.get_num_threads() == 2
 
 

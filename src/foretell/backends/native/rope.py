@@ -55,7 +55,7 @@ def _llama3(settings: Settings) -> Rope:
 
 
 def _proportional(settings: Settings) -> Rope:
-    """The fastest pairs of the whole head turn, and the others stand still."""
+    """Only the highest frequencies of the whole head are rotated."""
     frequencies = settings.frequencies / settings.parameters.get("factor", 1)
     frequencies[int(settings.parameters.get("partial_rotary_factor", 1) * settings.dim // 2) :] = 0
     return Rope(tuple(frequencies), settings.context)
@@ -64,14 +64,14 @@ def _proportional(settings: Settings) -> Rope:
 def _yarn(settings: Settings) -> Rope:
     parameters, dim = settings.parameters, settings.dim
 
-    def pair_that_turns(times: float) -> float:
+    def pair_with_rotations(times: float) -> float:
         return dim / 2 * math.log(settings.trained / (times * math.tau), parameters["rope_theta"])
 
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(settings.factor, 1))
 
-    first = pair_that_turns(parameters.get("beta_fast") or 32)
-    last = pair_that_turns(parameters.get("beta_slow") or 1)
+    first = pair_with_rotations(parameters.get("beta_fast") or 32)
+    last = pair_with_rotations(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dim - 1)

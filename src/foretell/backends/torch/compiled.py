@@ -10,7 +10,7 @@ from foretell.backends.torch.graphs import Graph
 from foretell.backends.torch.masks import as_masks, lay_out
 from foretell.backends.torch.model import TorchModel
 from foretell.backends.torch.probes import agree, started
-from foretell.backends.torch.seat import Seat, Written
+from foretell.backends.torch.static_cache import StaticCache, StaticCacheView
 from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
@@ -28,7 +28,7 @@ class CompiledModel(TorchModel):
     """Each size is compiled once, on loading, for any span of slots. Spans are powers of two, and
     each size and span becomes a CUDA graph when it is first needed."""
 
-    _seat: Seat | None = None
+    _static: StaticCache | None = None
 
     def _prepare(self) -> None:
         refusal = f"{self.name} cannot be compiled"
@@ -41,7 +41,7 @@ class CompiledModel(TorchModel):
         like = started(self)
         assert isinstance(like, TorchCache)
         with explained(refusal), torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
-            self._seat = Seat(like, _span(min(self.context, _MOST_SLOTS)))
+            self._static = StaticCache(like, _span(min(self.context, _MOST_SLOTS)))
             self._compiled = torch.compile(self._pass, fullgraph=True, dynamic=False)
             self._graphs: dict[tuple[int, int], Graph[torch.Tensor]] = {}
             for step, (eager,) in zip(steps, expected, strict=True):
@@ -49,12 +49,12 @@ class CompiledModel(TorchModel):
                     raise ForetellError(f"{refusal}: its logits would change")
 
     def _run(self, cache: TorchCache, tree: Tree, scored: int) -> torch.Tensor:
-        if self._seat is None:
+        if self._static is None:
             return super()._run(cache, tree, scored)
-        if cache.used + len(tree) + SIZES[-1] > self._seat.slots:
-            self._seat.vacate()
+        if cache.used + len(tree) + SIZES[-1] > self._static.slots:
+            self._static.unload()
             return super()._run(cache, tree, scored)
-        self._seat.take(cache)
+        self._static.load(cache)
         parts = []
         for start in range(0, len(tree), SIZES[-1]):
             part = slice(start, start + SIZES[-1])
@@ -81,12 +81,12 @@ class CompiledModel(TorchModel):
 
     def _pass(self, nodes: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
         """`nodes` is [token, position or slot][row], and `visible` [kind of layer][row][slot]."""
-        assert self._seat is not None
+        assert self._static is not None
         logits: torch.Tensor = self.module(
             input_ids=nodes[0:1],
             position_ids=nodes[1:2],
             attention_mask=as_masks(visible, self.windows, self.embeddings.dtype),
             use_cache=True,
-            **{self._cache_argument: Written(self._seat, nodes[2], visible.shape[-1])},
+            **{self._cache_argument: StaticCacheView(self._static, nodes[2], visible.shape[-1])},
         ).logits[0]
         return logits.float()

@@ -10,7 +10,7 @@ Output = TypeVar("Output")
 
 
 class Graph(Generic[Output]):
-    """`inputs` are its own from now on. It runs on them once, so that must do no harm.
+    """It keeps `inputs` as its buffers, and runs once on them to capture the graph.
 
     On any other device the function is just called.
     """

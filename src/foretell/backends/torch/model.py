@@ -144,7 +144,7 @@ class TorchModel:
         return torch.cat(rows), state
 
     def _prepare(self) -> None:
-        """A subclass's own part of loading, once the model has been tried."""
+        """A hook for subclasses, called once the model has been probed."""
 
     @torch.inference_mode()
     def _run(self, cache: TorchCache, tree: Tree, scored: int) -> torch.Tensor:

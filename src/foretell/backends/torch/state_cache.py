@@ -98,7 +98,7 @@ class StateCache:
         return max((at for at in (self.length, *self._checkpoints) if at <= length), default=0)
 
     def checkpoint(self) -> None:
-        """The first usually ends a system prompt, and a next turn departs near the last."""
+        """The first and the latest are kept: a system prompt ends at one, a chat at another."""
         self._checkpoints[self.length] = self._kept
         if len(self._checkpoints) > _MOST_CHECKPOINTS:
             del self._checkpoints[sorted(self._checkpoints)[1]]

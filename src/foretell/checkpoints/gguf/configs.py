@@ -47,7 +47,7 @@ class Fields:
 
     @property
     def layers(self) -> int:
-        """Without those that only draft."""
+        """The number of layers, not counting those of a draft head."""
         count = self.size("block_count", most=len(self.tensors))
         return count - checks.integer(
             "nextn_predict_layers", self.get("nextn_predict_layers", 0), 0, count - 1

@@ -1,0 +1,86 @@
+"""The first stage: the target's answers, with its likeliest tokens at each place."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+from huggingface_hub.utils.tqdm import tqdm
+
+from foretell.core.results import Piece
+from foretell.distill.workspace import Workspace
+from foretell.engine.scheduler import Job
+from foretell.runtime.runtime import EngineConfig, Runtime
+from foretell.settings.options import Options
+from foretell.text.tokenizer import Prompt
+
+_TOP = 16
+
+
+class Example(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    best: list[list[int]]  # [place in the answer][rank]
+    logprobs: list[list[float]]  # likewise
+
+
+def read_examples(workspace: Workspace, lines: Sequence[int]) -> dict[int, Example]:
+    """In the order of `lines`, since answers are written in whatever order they end."""
+    rows = {row["line"]: row for row in workspace.answers.rows()}
+    return {n: Example(*(rows[n][field] for field in Example._fields)) for n in lines if n in rows}
+
+
+def write_examples(
+    workspace: Workspace,
+    runtime: Runtime,
+    prompts: Mapping[int, Prompt],
+    options: Options,
+    deadline: float,
+) -> None:
+    """Answer the prompts, given by line, in order. At the deadline, answers are cut short."""
+    done = workspace.answers.done
+    left = {line: prompt for line, prompt in prompts.items() if line not in done}
+    answers = _answer(runtime, left, options | {"top_logprobs": _TOP}, workspace, deadline)
+    for row in tqdm(answers, "Answering", len(prompts), initial=len(done), disable=None):
+        workspace.answers.write(row)
+        workspace.save_progress()
+
+
+def _answer(
+    runtime: Runtime,
+    prompts: Mapping[int, Prompt],
+    options: Options,
+    workspace: Workspace,
+    deadline: float,
+) -> Iterator[dict[str, Any]]:
+    waiting = list(prompts)[::-1]
+    running: dict[Job, tuple[int, list[Piece]]] = {}
+    news = SimpleQueue[Job]()
+
+    def start(line: int) -> None:
+        job = runtime.job(prompts[line], options)
+        job.notify = lambda: news.put(job)
+        running[job] = (line, [])
+        runtime.scheduler.submit([job])
+
+    with suppress(Empty):
+        while (waiting or running) and (seconds := deadline - workspace.now()) > 0:
+            while waiting and len(running) < EngineConfig.max_batch:
+                start(waiting.pop())
+            job = news.get(timeout=seconds)
+            running[job][1].append(piece := runtime.scheduler.receive(job))
+            if piece.result:
+                yield _row(job, *running.pop(job))
+    runtime.scheduler.cancel(list(running))
+    yield from (_row(job, line, pieces) for job, (line, pieces) in running.items() if pieces)
+
+
+def _row(job: Job, line: int, pieces: Sequence[Piece]) -> dict[str, Any]:
+    tops = [top for piece in pieces for top in piece.top_logprobs or ()]
+    example = Example(
+        list(job.generation.request.prompt),
+        [token for piece in pieces for token in piece.tokens],
+        [list(top) for top in tops],
+        [[round(logprob, 3) for logprob in top.values()] for top in tops],
+    )
+    return {"line": line, **example._asdict()}

@@ -1,0 +1,46 @@
+"""What each sequence contributes to a round: a chunk of prefill, or its last token and a tree."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from foretell.core.protocols import Cache, Step
+from foretell.core.tree import Tree
+from foretell.drafters.proposal import Node, Proposal
+from foretell.engine.generation import Generation
+from foretell.engine.prices import Prices
+
+
+class Scheduled(NamedTuple):
+    generation: Generation
+    cache: Cache
+    known: list[int]  # tokens that the cache lacks: a chunk of prompt, or the last one emitted
+    proposal: Proposal | None  # None until the known tokens reach the end of the prompt
+
+    def step(self, chosen: Collection[Node]) -> Step:
+        if self.proposal:
+            tree = self.proposal.lay_out(self.known, chosen)
+            return Step(self.cache, tree, len(self.proposal.rows))
+        return Step(self.cache, Tree.chain(self.known), len(self.known) * self.generation.scoring)
+
+
+def build_batch(running: Mapping[Generation, Cache], prices: Prices) -> list[Scheduled]:
+    """Chunked prefill: prompts share one chunk's worth of rows, oldest first. A generation that was
+    preempted prefills its text in the same way."""
+    batch = []
+    room: int | None = None
+    for generation, cache in running.items():
+        sequence = generation.sequence
+        count = missing = len(sequence.tokens) - cache.length
+        generation.prefill_left = 0 if generation.decoding else missing
+        if missing > 1 or not generation.decoding:
+            room = prices.prefill_rows(cache.length) if room is None else room
+            # A prompt that is scored leaves its last token to a round of its own.
+            wanted = missing - (generation.scoring and missing > 1)
+            stops = (at - cache.length for at in generation.checkpoints if at > cache.length)
+            count = min(wanted, room, *stops)
+            room = room - count if count == wanted else 0
+        if count:
+            known = sequence.tokens[cache.length : cache.length + count]
+            proposal = Proposal(sequence) if count == missing else None
+            batch.append(Scheduled(generation, cache, known, proposal))
+    return batch

@@ -1,0 +1,1 @@
+"""The wiring: names and settings into models, drafters, requests and a running scheduler."""

@@ -1,0 +1,128 @@
+"""Turns draft settings into drafters, and keeps them for later requests."""
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+from foretell.backends.native.head import NativeHead
+from foretell.backends.native.logits import NativeLogits
+from foretell.core import checks
+from foretell.core.budget import Budget
+from foretell.core.protocols import Model
+from foretell.drafters.copying import CopyDrafter
+from foretell.drafters.drafter import Drafter
+from foretell.drafters.forced import ForcedDrafter
+from foretell.drafters.head import HeadDrafter
+from foretell.drafters.lookup import LookupDrafter
+from foretell.drafters.model import LoadedDraft, ModelDrafter
+from foretell.drafters.prediction import PredictionDrafter
+from foretell.drafters.translation import Translated, Translation
+from foretell.runtime.downloads import first_usable
+from foretell.runtime.models import Models, Source
+from foretell.settings.drafts import Draft, DraftModel, Lookup
+from foretell.text.vocabulary import Vocabulary
+
+Parts = tuple[Lookup | DraftModel, ...]
+Drafters = tuple[Drafter, ...]
+
+_MOST_SETS = 16  # kept with what they have learned, beside the first; more than a benchmark races
+
+
+class DrafterRegistry:
+    """Each draft model is loaded once, and stays until closing."""
+
+    def __init__(
+        self, models: Models, cache_bytes: int | None, budget: Budget, *, shared: bool
+    ) -> None:
+        self._models = models
+        self._cache_bytes = cache_bytes
+        self._budget = budget
+        self._shared = shared
+        self._auto: Parts | None = None
+        self._loaded: dict[DraftModel, LoadedDraft] = {}
+        self._sets: dict[Parts, Drafters] = {}  # the first, and then the most recently used last
+        self._lock = threading.RLock()
+
+    def resolve(self, draft: Draft) -> Parts:
+        """Reserved names win over folders."""
+        if isinstance(draft, Lookup | DraftModel):
+            return (draft,)
+        if draft is None or draft == "none":
+            return ()
+        if draft == "lookup":
+            return (Lookup(),)
+        if draft == "auto":
+            return self._automatic()
+        if isinstance(draft, str | os.PathLike):
+            return (DraftModel(draft),)
+        if isinstance(draft, Sequence) and not isinstance(draft, bytes):
+            return tuple(dict.fromkeys(part for each in draft for part in self.resolve(each)))
+        raise checks.refusal("draft", "a name, a Lookup, a DraftModel or a list of them", draft)
+
+    def drafters(self, parts: Parts) -> Drafters:
+        with self._lock:
+            if parts not in self._sets:
+                drafters = map(self._drafter, parts)
+                self._sets[parts] = (ForcedDrafter(), PredictionDrafter(), *drafters)
+            elif parts != next(iter(self._sets)):
+                self._sets[parts] = self._sets.pop(parts)
+            for unused in list(self._sets)[1:-_MOST_SETS]:
+                del self._sets[unused]
+            return self._sets[parts]
+
+    def loaded(self, draft: DraftModel) -> LoadedDraft:
+        weights = replace(draft, gamma=None, confidence=None)
+        with self._lock:
+            if weights not in self._loaded:
+                self._loaded[weights] = self._with_view(*self._models.load_draft(weights))
+            return self._loaded[weights]
+
+    def forget(self, *, text: bool) -> None:
+        for draft in self._loaded.values():
+            draft.prefixes.clear()
+        for members in self._sets.values() if text else ():
+            for drafter in members:
+                drafter.forget()
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._models.source.tokenizer)
+
+    def _with_view(self, model: Model, source: Source) -> LoadedDraft:
+        size = model.weight_bytes / self._models.target.weight_bytes
+        draft = LoadedDraft(model, size, self._cache_bytes, self._budget)
+        if isinstance(model, NativeHead):
+            draft.taps = model.taps
+        if not self._models.source.has_same_tokens(source):
+            translation = Translation(
+                self._vocabulary,
+                Vocabulary(source.tokenizer),
+                model.vocab_size,
+                source.defaults().ends,
+                partial(NativeLogits, self._models.processor),
+            )
+            draft.view = partial(Translated, translation)
+        return draft
+
+    def _drafter(self, part: Lookup | DraftModel) -> Drafter:
+        if part == Lookup():
+            return LookupDrafter(shared=self._shared)
+        if isinstance(part, Lookup):
+            return CopyDrafter(part.ngram, part.length)
+        draft = self.loaded(part)
+        return (HeadDrafter if draft.taps else ModelDrafter)(draft, part.gamma, part.confidence)
+
+    def _automatic(self) -> Parts:
+        with self._lock:
+            if self._auto is None:
+                self._auto = (*self._first_that_loads(), Lookup())
+            return self._auto
+
+    def _first_that_loads(self) -> list[DraftModel]:
+        source = self._models.source
+        heads = source.head_candidates() if self._models.target.backend == "native" else []
+        candidates = [*heads, *source.draft_candidates()]
+        chosen = first_usable(candidates, lambda name: self.loaded(DraftModel(name)))
+        return [DraftModel(chosen)] if chosen else []
