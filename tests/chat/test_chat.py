@@ -163,10 +163,10 @@ def test_one_call_at_most_and_calls_beside_a_schema(target):
     count = lambda **options: len(calls_of(llm.generate([USER], tools=[TIDES], **options).message))  # noqa: E731
     assert [count(), count(parallel_tool_calls=False), count(tool_choice="none")] == [2, 1, 0]
     assert count(response_format=Tide) == 2
-    answer = actor(target, "Prose.").generate(
+    answer = actor(target, "{Prose.").generate(
         [USER], tools=[TIDES], response_format=Tide, tool_choice="auto"
     )
-    assert answer.parsed or calls_of(answer.message)
+    assert isinstance(answer.parsed, Tide)
 
 
 def test_a_typed_function_is_a_tool(target):

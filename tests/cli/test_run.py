@@ -160,7 +160,7 @@ def test_the_native_back_end_needs_no_torch(target):
     ]
     ran = without_torch(*flags, "--draft", "none", stdin="unread", PYTHONIOENCODING="latin-1")
     assert (ran.returncode, ran.stdout, ran.stderr.count("\n")) == (0, "a\\U0001f389b\n", 2)
-    assert "Standard input is left unread" in ran.stderr
+    assert "standard input is left unread" in ran.stderr
 
 
 def test_a_model_that_needs_torch_names_the_extra(tmp_path):

@@ -128,13 +128,13 @@ def test_the_shapes_of_other_tools(tmp_path):
 
 
 def test_columns_templates_and_settings(tmp_path):
-    text = 'Text;Lang;Temperature;Max_Tokens;stop\n{lang};fr;0,7;16.0;"[""a""]"\nb;;;;.\n'
+    text = 'Text;Lang;Temperature;Max Tokens;stop\n{lang};fr;0,7;16.0;"[""a""]"\nb;;;1.000;.\n'
     first, second = rows(
         tmp_path, text, "a.csv", template='{{{lang}}} {"a": 1} {TEXT}', keep=("Lang",)
     )
     assert (first.content, first.kept) == ('{fr} {"a": 1} {lang}', {"Lang": "fr"})
     assert first.settings == {"temperature": 0.7, "max_tokens": 16, "stop": ["a"]}
-    assert second.settings == {"stop": "."}
+    assert second.settings == {"stop": ".", "max_tokens": "1.000"}
     assert [row.content for row in rows(tmp_path, text, "a.csv", prompt="text")] == ["{lang}", "b"]
     assert rows(tmp_path, "a\n", "a.txt", template="<{text}>")[0].content == "<a>"
     assert rows(tmp_path, '{"a": 0}', template="<{a}>")[0].content == "<0>"

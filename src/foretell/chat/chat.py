@@ -170,7 +170,7 @@ class Chat:
         format = self._format if binds_calls else None
         try:
             return self.grammars.compile(
-                lark, answer_rule(lark, content, format, offer, spaced=spaced)
+                lark, answer_rule(lark, content, format, offer, spaced=spaced, free=free)
             )
         except ForetellError:
             if strict or not any(tool.schema for tool in offer.callable):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from foretell.chat.formats import CallFormat
 from foretell.chat.tools import Offer
 from foretell.core.protocols import Grammar, Parser
-from foretell.text.grammar import Lark
+from foretell.text.grammar import Lark, literal
 
 _SPACE = r"/[ \n]{0,4}/"  # bounded, or a small model may write nothing else
 
@@ -21,13 +21,16 @@ def answer_rule(
     offer: Offer,
     *,
     spaced: bool,
+    free: bool,
 ) -> str:
     """`content` is the rule for an answer that calls nothing, or None for any text.
 
-    `spaced` allows the white space that follows reasoning.
+    `spaced` allows the white space that follows reasoning. With `free`, a call need only begin.
     """
     choices = [content] if content and not offer.required else []
-    if format and (content or offer.required):
+    if format and format.trigger and free:
+        choices.append(f"{literal(format.trigger)} {lark.any_text()}")
+    elif format and (content or offer.required):
         choices.append(format.rule(lark, offer, triggered=False))
     elif format and format.trigger:
         calls = f"{lark.text_through(format.trigger)} {format.rule(lark, offer, triggered=True)}"

@@ -45,7 +45,7 @@ def run(
         prompt = "" if sys.stdin.isatty() else _text_of(STANDARD_INPUT, raw=prompting.raw)
         prompt = prompt if prompting.raw else prompt.strip()
     elif STANDARD_INPUT not in files and _is_piped():
-        note("Standard input is left unread; --file - adds it to the prompt")
+        note("The text on standard input is left unread; --file - adds it to the prompt")
     # The question comes last, so that several about one file share its cached prefix.
     texts = [_text_of(path, raw=prompting.raw, named=len(files) > 1) for path in files]
     text = "\n\n".join(filter(None, [*texts, prompt]))

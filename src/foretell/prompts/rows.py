@@ -11,7 +11,8 @@ from foretell.prompts.tables import column_key
 from foretell.text.tokenizer import Message, Prompt
 
 PROMPT_COLUMNS = ("messages", "prompt", "question", "turns", "conversations", "instruction")
-_NUMBERS = ("max_tokens", "temperature", "seed", "top_k", "top_p", "min_p")
+_COUNTS = ("max_tokens", "seed", "top_k")
+_NUMBERS = (*_COUNTS, "temperature", "top_p", "min_p")
 _STRUCTURES = ("stop", "response_format", "tools", "tool_choice")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
@@ -166,21 +167,20 @@ def _decoded(value: object) -> Any:
     return value
 
 
-def _number(value: object) -> object:
-    """Spreadsheets write 0,7 in many languages, and pandas writes 16.0 beside empty cells."""
-    if isinstance(value, str):
+def _number(name: str, value: object) -> object:
+    """Spreadsheets write 0,7 in many languages, and pandas writes 16.0 beside empty cells.
+
+    A count such as 1.000 may mean a thousand, so it stays text, and is refused.
+    """
+    if isinstance(value, str) and not (name in _COUNTS and re.search(r"[.,]\d{3}", value)):
         with suppress(ValueError):
-            text = value if re.fullmatch(r"[1-9]\d{0,2},\d{3}", value) else value.replace(",", ".")
-            value = int(text) if text.lstrip("-").isdigit() else float(text)
+            value = int(value) if value.lstrip("-").isdigit() else float(value.replace(",", "."))
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _settings(fields: Mapping[str, Any]) -> dict[str, Any]:
-    given = {
-        name: fields[name]
-        for name in (*_NUMBERS, *_STRUCTURES)
-        if fields.get(name) not in (None, "")
-    }
+    given = (name for name in (*_NUMBERS, *_STRUCTURES) if fields.get(name) not in (None, ""))
     return {
-        name: (_number if name in _NUMBERS else _decoded)(value) for name, value in given.items()
+        name: _number(name, fields[name]) if name in _NUMBERS else _decoded(fields[name])
+        for name in given
     }

@@ -15,7 +15,8 @@ _MOST_CELL_CHARACTERS = 1 << 24
 
 
 def column_key(name: object) -> str:
-    return str(name).strip().casefold()
+    """The same for "Max Tokens" and "max_tokens"."""
+    return "_".join(str(name).casefold().replace("-", " ").split())
 
 
 def _first_rows(start: str, separator: str) -> Iterator[list[str]]:
