@@ -43,7 +43,7 @@ for _ in range(arguments.repeats):
         caches[length].truncate(length)
 
 bandwidth, peak = statistics.median(bandwidths), max(models.processor.peak() for _ in range(5))
-weights = sum(part.inputs * part.outputs for part in target.weights.matrices)
+weights = 8 * target.weight_bytes / target.weights.bits  # that one row is multiplied by
 print(f"Measured: {bandwidth / 1e9:.1f} GB/s, and {peak / 1e9:.0f} G products a second in bf16")
 for length, cache in caches.items():
     seconds = {rows: statistics.median(timings[length, rows]) for rows in arguments.rows}

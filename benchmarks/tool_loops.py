@@ -1,9 +1,8 @@
 """A task that needs two tool calls in turn, through the OpenAI Agents SDK and the anthropic client.
 
-Needs `pip install openai-agents anthropic`. The task is model-written.
+Needs `pip install openai-agents anthropic`. The task is model-written, and thinking is off.
 """
 
-import sys
 import time
 from collections.abc import Callable
 
@@ -61,7 +60,7 @@ def with_anthropic(url: str) -> Run:
 
 
 def measure(client: Callable[[str], Run], draft: str) -> tuple[Run, float, float]:
-    flags = ("--draft", draft, "--served-model-name", "local", *sys.argv[1:])
+    flags = ("--draft", draft, "--served-model-name", "local", "--no-think")
     with Server(serve_command(UNPAIRED, *flags)) as server:
         start = time.perf_counter()
         run = client(server.url)

@@ -23,7 +23,7 @@ namespace {
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> sets;
 #if defined(FORETELL_EMULATED)
-  sets = {&avx512_kernels, &vnni_kernels, &skylake_kernels, &avxvnni_kernels};
+  sets = {&avx512_kernels, &vnni_kernels, &avxvnni_kernels};
 #elif defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
   bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);

@@ -13,9 +13,7 @@ FORETELL_INLINE Words widen_bytes(Words bytes, int pair) {
 }
 
 FORETELL_INLINE Ints settled(__m512i sums) {
-#ifndef FORETELL_EMULATED
   asm("" : "+v"(sums));
-#endif
   return Ints(sums);
 }
 
