@@ -30,7 +30,7 @@ from fakes import (
 # For each stage: the method, and from its arguments the tokens that it is working on.
 STAGES = {
     "acquire": (PrefixCache, "acquire", lambda _, tokens, *rest: tokens),
-    "read": (LookupDrafter, "read", lambda _, context, length: context.tokens),
+    "prefill": (LookupDrafter, "after_prefill", lambda _, sequence, length: sequence.tokens),
     "guess": (LookupDrafter, "extend", lambda _, proposal, floor: proposal.sequence.tokens),
     "draft": (ModelDrafter, "_vote", lambda _, proposal, forecast: proposal.sequence.tokens),
     "pass": (FakeModel, "_run", lambda _, cache, tree, scored: [*cache.tokens, *tree.tokens]),
@@ -38,9 +38,9 @@ STAGES = {
     "observe": (ModelDrafter, "observe", lambda _, proposal, logits: proposal.sequence.tokens),
     "keep": (FakeCache, "keep", lambda cache, path: cache.tokens),
     "deliver": (Generation, "take_piece", lambda generation: generation.sequence.tokens),
-    "retire": (LookupDrafter, "release", lambda _, context: context.tokens),
+    "retire": (LookupDrafter, "release", lambda _, sequence: sequence.tokens),
 }
-ONCE = ("acquire", "read", "retire")
+ONCE = ("acquire", "prefill", "retire")
 
 
 @pytest.mark.parametrize("seed", range(3))

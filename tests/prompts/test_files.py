@@ -147,6 +147,7 @@ def test_columns_templates_and_settings(tmp_path):
         ("a.csv", "\nprompt,question\na,b\n", "line 2 has prompt, question; choose"),
         ("a.csv", "prompt,Prompt\na,b\n", "more than one column prompt"),
         ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a quoted cell"),
+        ("a.csv", 'id,prompt\n1,"a\nb\nc"\n2,"d\n', "line 5: a quoted cell"),
         ("a.csv", "prompt\na\né\n".encode("cp1252"), "line 3 is not UTF-8"),
         ("piped", "prompt\na\n", "line 1 may be a table's header"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "line 3: not valid JSON"),

@@ -47,6 +47,7 @@ class Trial {
         sequences.push_back({cache->fork(length), {text.begin(), text.begin() + length}});
       }
       pass(sequences);
+      for (const Sequence& sequence : sequences) check_reusable(*sequence.cache);
     }
     sequences.clear();
     expect(model_.cache_bytes() == 0, "freeing every page");
@@ -176,6 +177,14 @@ class Trial {
       for (int node : path) sequences[i].text.push_back(own[node]);
       own += parents.size();
       if (pick(0, 3) == 0) compare(sequences[i].text, &outputs.logits[i * model_.vocabulary()]);
+    }
+  }
+
+  // Layers with different windows can each send the other further back.
+  void check_reusable(const Cache& cache) {
+    for (int wanted = 0; wanted <= cache.length(); ++wanted) {
+      int length = cache.reusable(wanted);
+      expect(cache.reusable(length) == length, "a length that every layer can go back to");
     }
   }
 
