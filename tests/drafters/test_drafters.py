@@ -55,6 +55,11 @@ def test_lookup_prefers_the_longer_match_and_then_the_commoner():
     assert likeliest(propose(LookupDrafter(shared=False), [*tokens[:10], 8, 2]), 1) == (9,)
 
 
+def test_lookup_matches_on_the_text_and_on_every_guess_after_it():
+    tokens = [1, 2, 3, 4, 5, 9, 4, 6, 9, 4, 6, 1, 2]
+    assert likeliest(propose(LookupDrafter(shared=False), tokens), 3) == (3, 4, 5)
+
+
 def test_an_index_built_in_steps_equals_one_built_at_once():
     tokens = np.random.default_rng(0).integers(0, 4, 300).tolist()
     stepped, whole = SuffixIndex(), SuffixIndex()

@@ -68,6 +68,17 @@ def test_prefixes_go_first_then_drafts_and_then_the_newest_request():
     assert [len(each.sequence.tokens) for each in (older, newer)] == [lengths[0] + 1, lengths[1]]
 
 
+@pytest.mark.parametrize("limit", [60, 61])  # which of the two runs short
+def test_a_newer_request_never_takes_the_memory_of_an_older(limit):
+    loop = new_loop(target := FakeModel(), Budget(limit))
+    older, newer = (new_generation([], [token] * 10, 45) for token in (1, 2))
+    while len(older.sequence.tokens) < 54:
+        loop.run_round([older, newer])
+    assert len(newer.sequence.tokens) < 40
+    # No token ran twice, so the older request was never set aside.
+    assert sum(target.passes) == len(older.sequence.tokens) + len(newer.sequence.tokens) - 2
+
+
 def test_an_answer_that_outgrows_the_budget_fails_alone_with_both_numbers():
     scheduler = Scheduler(new_loop(FakeModel(), Budget(50)), 4)
     long, short = Job(new_generation([], [1], 90)), Job(new_generation([], [2], 40))
@@ -122,6 +133,7 @@ def test_a_prompt_is_read_once_by_the_target_and_by_the_draft(own):
     results = run_all(scheduler, [new_generation(drafters, **ask) for ask in asks])
     assert [*map(outcome, results)] == [outcome(generate(FakeModel(), **ask)) for ask in asks]
     assert max(sum(target.passes), sum(draft.passes)) < 800
+    assert len({tuple(result.tokens) for result in results}) > 4  # each has noise of its own
 
 
 def test_requests_in_different_scopes_share_nothing():
