@@ -53,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder given to setup_peers.sh")
     parser.add_argument("prompts", type=Path)
+    parser.add_argument("--clients", type=int, nargs="+", default=CLIENTS)
     arguments = parser.parse_args()
     short = (row.content for row in load_cases(arguments.prompts, 200) if len(row.content) < 200)
 
@@ -70,7 +71,7 @@ def main():
 
         print("| Clients | " + " | ".join(servers) + " | Alone in the library | Same text |")
         print("|---" * (len(servers) + 3) + "|")
-        for clients in CLIENTS:
+        for clients in arguments.clients:
             seconds, alone, same, count = dict.fromkeys(servers, 0.0), 0.0, 0, max(12, 3 * clients)
             for turn in range(count // clients):
                 texts = [next(short) for _ in range(clients)]

@@ -40,11 +40,10 @@ def serve(
     ] = "separate",
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs."""
-    try:
-        from foretell.server.app import create_app
-        from foretell.server.listener import new_server
-    except ImportError:
-        raise ForetellError('the server is an extra: pip install "foretell[serve]"') from None
+    # Imported here, so that the other commands start sooner.
+    from foretell.server.app import create_app
+    from foretell.server.listener import new_server
+
     if api_key == "":
         raise ForetellError("--api-key is empty")
     cluster, target = spreading.place(target)
