@@ -1,6 +1,7 @@
 """A task that needs two tool calls in turn, through the OpenAI Agents SDK and the anthropic client.
 
 Needs `pip install openai-agents anthropic`. The task is model-written, and thinking is off.
+So are parallel calls: left to itself, the model makes both at once and guesses the id.
 """
 
 import time
@@ -33,7 +34,7 @@ def with_agents_sdk(url: str) -> Run:
     agents.set_tracing_disabled(True)
     agents.set_default_openai_client(openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none"))
     tools = [agents.function_tool(each) for each in (latest_order, track_order)]
-    settings = agents.ModelSettings(temperature=0, max_tokens=300)
+    settings = agents.ModelSettings(temperature=0, max_tokens=300, parallel_tool_calls=False)
     agent = agents.Agent(
         "clerk", instructions=RULES, tools=tools, model="local", model_settings=settings
     )
@@ -52,6 +53,7 @@ def with_anthropic(url: str) -> Run:
         tools=[anthropic.beta_tool(each) for each in (latest_order, track_order)],
         max_tokens=300,
         max_iterations=6,
+        tool_choice={"type": "auto", "disable_parallel_tool_use": True},
         extra_body={"temperature": 0},
     )
     messages = list(runner)

@@ -6,6 +6,7 @@ import pytest
 from foretell.core.budget import Budget
 from foretell.core.errors import UnavailableError
 from foretell.core.sampling import Sampling
+from foretell.engine.prices import Prices
 from foretell.engine.scheduler import Job, Scheduler
 
 from fakes import (
@@ -134,6 +135,15 @@ def test_a_prompt_is_read_once_by_the_target_and_by_the_draft(own):
     assert [*map(outcome, results)] == [outcome(generate(FakeModel(), **ask)) for ask in asks]
     assert max(sum(target.passes), sum(draft.passes)) < 800
     assert len({tuple(result.tokens) for result in results}) > 4  # each has noise of its own
+
+
+@pytest.mark.parametrize("length", [100, 107, 120])
+def test_choices_get_their_first_tokens_from_one_pass_however_small_the_chunks(length, monkeypatch):
+    monkeypatch.setattr(Prices, "prefill_rows", lambda *_: 12)
+    target = FakeModel()
+    choices = [new_generation([], [3] * length, 1, choice=choice) for choice in range(8)]
+    run_all(Scheduler(new_loop(target), 16), choices)
+    assert (sum(target.passes), target.passes[-1]) == (length + 7, 8)
 
 
 def test_requests_in_different_scopes_share_nothing():

@@ -110,11 +110,13 @@ class Caches:
             self._release_cache(generation)
 
     def _waits_for_prefix(self, generation: Generation, tokens: Sequence[int], shared: int) -> bool:
-        """Whether another is about to prefill much more of these tokens than any cache holds."""
+        """Whether another is about to prefill much more of these tokens than any cache holds.
+        Once it waits, it waits for all of them, or each choice would prefill the last few."""
         for other, cache in self._held.items():
             if not other.decoding and other.sequence.scope is generation.sequence.scope:
                 common = common_length(np.array(tokens), np.array(other.request.prompt))
-                if common >= max(shared, cache.length) + tuning.LEAST_SHARED:
+                least = 1 if common in other.checkpoints else tuning.LEAST_SHARED
+                if common >= max(shared, cache.length) + least:
                     other.checkpoints.add(common)
                     return True
         return False
