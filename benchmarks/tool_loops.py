@@ -76,4 +76,5 @@ if __name__ == "__main__":
         print(
             f"{client.__name__}: {drafted[0]!r}\n  prompt and cached tokens by turn: {drafted[1]}"
         )
-        print(f"  same text: {plain == drafted}; {whole:.2f}x as a whole, {decoding:.2f}x decoding")
+        print(f"  with no draft: {plain[1]}; same answer: {plain[0] == drafted[0]}")
+        print(f"  {whole:.2f}x as a whole, {decoding:.2f}x decoding")

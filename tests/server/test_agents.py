@@ -91,6 +91,26 @@ def test_openais_responses(agent, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner_falls_back_from_threads_to_whole_conversations(agent, stream):
+    @anthropic.beta_tool
+    def tides(port: str) -> str:
+        return f"High at {port}"
+
+    server = agent()
+    runner = anthropic.Anthropic(base_url=server.url, api_key="a").beta.messages.tool_runner(
+        model="tiny",
+        messages=ASK,
+        tools=[tides],
+        thinking={"type": "enabled", "budget_tokens": 100},
+        max_tokens=300,
+        max_iterations=4,
+        stream=stream,
+    )
+    assert runner.until_done().content[-1].text == "All done."
+    check_history(server)
+
+
+@pytest.mark.parametrize("stream", [False, True])
 def test_anthropics_messages(agent, stream):
     server, messages, reasons = agent(api_key="secret"), list(ASK), []
     client = anthropic.Anthropic(base_url=server.url, api_key="secret", max_retries=0)

@@ -19,6 +19,11 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
+_NO_THREADS = "thread_unsupported_request"  # on which Anthropic's client sends all the messages
+
+
+class ThreadError(ForetellError):
+    """A request wants the server to keep its conversation, as one of Anthropic's threads."""
 
 
 class Failure(NamedTuple):
@@ -37,6 +42,8 @@ class Failure(NamedTuple):
                 return Failure(400, "; ".join(named))
             case ContextLengthError():
                 return Failure(400, str(error), "context_length_exceeded")
+            case ThreadError():
+                return Failure(400, str(error), _NO_THREADS)
             case UnavailableError():
                 return Failure(503, str(error))
             case MemoryError():
@@ -56,7 +63,9 @@ class Failure(NamedTuple):
         kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else None)
         # Its clients shorten the conversation when they see these words.
         prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        error = {"type": kind or "invalid_request_error", "message": prefix + self.message}
+        error = Json(type=kind or "invalid_request_error", message=prefix + self.message)
+        if self.code == _NO_THREADS:
+            error["details"] = {"error_code": self.code}
         return {"type": "error", "error": error}
 
 

@@ -13,7 +13,7 @@ from foretell.server.blocks import Block, BlocksReply
 from foretell.server.bodies import Body, Many, schema_format
 from foretell.server.choices import is_finished_call
 from foretell.server.encoding import Json
-from foretell.server.errors import Failure
+from foretell.server.errors import Failure, ThreadError
 from foretell.server.replies import Serving
 from foretell.settings.options import Options
 
@@ -40,6 +40,7 @@ class MessagesBody(Body):
     thinking: Json | None = None
     output_config: Json | None = None
     output_format: Json | None = None
+    thread: Json | None = None
 
     def options(self) -> Options:
         choice = self.tool_choice or {"type": "auto"}
@@ -65,6 +66,8 @@ class MessagesBody(Body):
         return warnings
 
     def turns(self) -> list[Json]:
+        if self.thread:
+            raise ThreadError("this server stores nothing, so send all the messages and no thread")
         parts = (
             [{"type": "text", "text": self.system}] if isinstance(self.system, str) else self.system
         )
