@@ -183,6 +183,7 @@ def test_an_unknown_option_is_not_dropped(llm):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("sampling", [{}, SEEDED])
+@pytest.mark.slow
 def test_a_draft_with_another_tokenizer_of_equal_size(llm, reference, tmp_path, backend, sampling):
     other = tiny.save_mirrored(reference, tmp_path)
     draft = DraftModel(other, gamma=3, weights="f32", backend=backend, device="cpu")

@@ -9,7 +9,10 @@ import tiny
 PAGE = 64 * 3 * 2 * 2 * 16 * 4  # slots, layers, heads, keys and values, padded width, f32
 
 
-@pytest.mark.parametrize(("backend", "limit"), [("native", 10 * PAGE), ("torch", 14 * PAGE)])
+@pytest.mark.parametrize(
+    ("backend", "limit"),
+    [("native", 10 * PAGE), pytest.param("torch", 14 * PAGE, marks=pytest.mark.slow)],
+)
 def test_a_small_budget_changes_no_text_and_is_kept(target, draft, backend, limit, monkeypatch):
     prompts = [tiny.random_tokens(20 + 7 * seed, seed) for seed in range(10)]
     options = {"max_tokens": 90, "ignore_eos": True, "logprobs": backend == "native"}
