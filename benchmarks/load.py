@@ -63,7 +63,7 @@ def main():
         own = stack.enter_context(Server([*command, "--prefix-cache-mb", 0]))
         servers = {"Foretell": (own, {}), "Foretell, drafting off": (own, {"draft": "none"})}
         for name, flags in (("llama-server", ""), ("llama-server, drafting", llama_drafts(7, 0.4))):
-            llama = LlamaServer(arguments.peers, "bf16", flags, slots=max(CLIENTS), context=256)
+            llama = LlamaServer(arguments.peers, "bf16", flags, max(arguments.clients), context=256)
             servers[name] = (stack.enter_context(llama), {})
         for server, extra in servers.values():
             ask(server, WARM_UP, extra)

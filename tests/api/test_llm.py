@@ -258,6 +258,7 @@ def test_ctrl_c_during_a_long_prompt_returns_before_the_pass_does(llm, monkeypat
             if not returned.is_set():
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
                 returned.wait(3)
+        assert returned.is_set()
         return forward(model, steps)
 
     monkeypatch.setattr(NativeModel, "forward", interrupted)
