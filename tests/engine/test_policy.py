@@ -161,3 +161,20 @@ def test_a_draft_reads_nothing_before_the_first_token_and_only_a_window_after():
     assert not draft.passes
     assert fakes.finish(loop, generation).stats.drafted
     assert 1000 < max(map(len, draft.texts)) < 2048
+
+
+@pytest.mark.parametrize("slowness", [1, 1.4])
+def test_a_long_prompt_leaves_a_draft_enough_to_outlast_its_first_misses(slowness):
+    draft = FakeModel(lambda history: scrambled(history[-3:]), context=2000, free_rows=4)
+    drafter = drafting(draft, 0.06)
+    draft.seconds *= slowness
+    prompt = [1] * 700
+    unguessable = range(len(prompt), len(prompt) + 4)
+
+    def late(history):
+        return scrambled(history[-3:], salt=len(history) in unguessable)
+
+    result = generate(
+        FakeModel(late, context=2000, free_rows=4), drafter, prompt=prompt, max_tokens=64
+    )
+    assert result.stats.target_passes < 32

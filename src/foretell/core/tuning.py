@@ -22,8 +22,9 @@ CREDIT_PASSES = 2.0
 """Passes that a draft may lose on top of that while it is right in over a third of its rounds,
 since such a draft will soon win the loss back."""
 
-PREFILL_SHARE = 0.9
-"""Share of its balance that a draft may spend on prefill. The rest pays for its first guesses."""
+PREFILL_SHARE = 0.5
+"""Share of its balance that a draft may spend on prefill. The rest pays for its first guesses, and
+for a prefill that takes longer than expected. A wider window seldom wins its time back."""
 
 HEAD_SHARE = 0.5
 """Share of a draft's window that is the start of a text too long for it. The instructions are
