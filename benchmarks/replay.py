@@ -34,8 +34,8 @@ from foretell.runtime.runtime import EngineConfig, Runtime
 # Milliseconds by rows, of SmolLM2-1.7B in bf16 and of SmolLM2-135M in int8.
 MACHINES = {
     "Zen 3": (
-        {1: 115, 4: 130, 6: 160, 7: 200, 8: 212, 12: 290, 16: 380, 24: 560, 192: 4300},
-        {1: 5.9, 2: 6.3, 4: 8.5, 8: 15, 64: 82, 192: 240},
+        {1: 100, 4: 108, 6: 138, 7: 172, 8: 183, 12: 250, 16: 345, 24: 455, 192: 3600},
+        {1: 5.5, 2: 6.3, 4: 8.5, 8: 14, 64: 80, 192: 255},
     ),
     "Zen 5": (
         {1: 59, 4: 60, 8: 63, 12: 75, 13: 92, 16: 100, 24: 135, 192: 1000},
@@ -94,7 +94,7 @@ class Simulated:
     def new_cache(self) -> Cache:
         return Cache()
 
-    def forward(self, steps: Sequence[Step]) -> list[NativeLogits]:
+    def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> list[NativeLogits]:
         curve = MACHINES[CLOCK.machine][self.is_draft]
         rows = sum(len(step.tree) for step in steps)
         scale = self.weight_bytes / (DRAFT_BYTES if self.is_draft else TARGET_BYTES)
