@@ -24,7 +24,11 @@ since such a draft will soon win the loss back."""
 
 PREFILL_SHARE = 0.5
 """Share of its balance that a draft may spend on prefill. The rest pays for its first guesses, and
-for a prefill that takes longer than expected. A wider window seldom wins its time back."""
+for a prefill that takes longer than expected."""
+
+PAYBACK = 4.0
+"""Times over that a draft's savings, up to `max_tokens`, must be able to repay its prefill. Most of
+what it needs is in a few hundred tokens, so only a long answer repays a wide window."""
 
 HEAD_SHARE = 0.5
 """Share of a draft's window that is the start of a text too long for it. The instructions are

@@ -97,7 +97,7 @@ class DraftRunner:
         step = costs.seconds(1, [0])
         saving = tuning.HIT_RATE * self._prices.pass_seconds - step  # on each token
         at_stake = saving * (sequence.limit - len(sequence.tokens) - 1)
-        seconds = min(self._prices.balance(generation, drafter) - step, at_stake)
+        seconds = min(self._prices.balance(generation, drafter) - step, at_stake / tuning.PAYBACK)
         return int(seconds / prefill_row_seconds(costs)) if seconds > 0 else -1
 
     def _record(
