@@ -14,6 +14,22 @@ FORETELL_INLINE void narrow(int8_t* to, Floats values) {
   store(to, __builtin_convertvector(to_ints(nearest(values)), Chars));
 }
 
+// Asks for a quarter of each of the next four blocks of keys or values, while a kernel sweeps the
+// current one. A head's blocks are short and far apart, and memory serves four at once faster.
+struct Lookahead {
+  static constexpr int kStreams = 4;
+  static constexpr int kStepBytes = 64 * kStreams;  // consumed between steps
+  uintptr_t addresses[kStreams];
+  int pace;  // bytes asked for, for every 64 consumed
+
+  FORETELL_INLINE void step() {
+    FORETELL_EACH(i, kStreams) {
+      __builtin_prefetch(reinterpret_cast<const void*>(addresses[i]));
+      addresses[i] += pace;
+    }
+  }
+};
+
 // out[rows][width] += factors[rows][depth] * stored[depth][width], summed in order of depth.
 template <class Stored>
 struct Mix {
@@ -27,17 +43,17 @@ struct Mix {
   static constexpr int kMostRows = 6, kMostVectors = most(kAccumulators / kMostRows, 1);
 
   template <int Rows, int Vectors>
-  __attribute__((noinline)) void tile(int row, int column, Prefetcher& shared) const {
-    Prefetcher prefetcher = shared;
+  __attribute__((noinline)) void tile(int row, int column, Lookahead& lookahead) const {
     float* corner = out + row * out_stride + column;
     Floats sums[Rows][Vectors];
     FORETELL_EACH(r, Rows) {
       FORETELL_EACH(v, Vectors) sums[r][v] = load<Floats>(corner + r * out_stride + v * kLanes);
     }
+    constexpr int kStep = most(1, Lookahead::kStepBytes / (Vectors * kLanes * sizeof(Stored)));
     for (int k = 0; k < depth; ++k) {
       Floats run[Vectors];
       FORETELL_EACH(v, Vectors) run[v] = widen(stored + k * width + column + v * kLanes);
-      prefetcher.consumed<Vectors * kLanes * sizeof(Stored)>();
+      if (k % kStep == 0) lookahead.step();
       FORETELL_EACH(r, Rows) {
         Floats factor = splat(factors[(row + r) * factor_stride + k]);
         FORETELL_EACH(v, Vectors) sums[r][v] = multiply_add(run[v], factor, sums[r][v]);
@@ -46,26 +62,25 @@ struct Mix {
     FORETELL_EACH(r, Rows) {
       FORETELL_EACH(v, Vectors) store(corner + r * out_stride + v * kLanes, sums[r][v]);
     }
-    shared = prefetcher;
   }
 
   template <int Rows, int Vectors>
-  void columns(int row, int column, Prefetcher& prefetcher) const {
+  void columns(int row, int column, Lookahead& lookahead) const {
     for (; column + Vectors * kLanes <= width; column += Vectors * kLanes) {
-      tile<Rows, Vectors>(row, column, prefetcher);
+      tile<Rows, Vectors>(row, column, lookahead);
     }
     constexpr int kFewer = Vectors > kMostVectors ? Vectors / 2 : 1;
-    if constexpr (Vectors > 1) columns<Rows, kFewer>(row, column, prefetcher);
+    if constexpr (Vectors > 1) columns<Rows, kFewer>(row, column, lookahead);
   }
 
-  void run(int rows, const void* needed_next) const {
-    Prefetcher prefetcher(needed_next, 0, parts(rows, kMostRows));
+  void run(int rows, Lookahead lookahead) const {
+    lookahead.pace = parts(64, parts(rows, kMostRows));
     for (int left = parts(rows, kMostRows), row = 0; left; --left) {
       int count = parts(rows - row, left);
       with_constant<kMostRows>(count, [&](auto constant) {
         // Few rows take more columns, or each sum would wait for its own last product.
         constexpr int kRows = constant.value;
-        columns<kRows, most(kMostVectors, kRows > 2 ? 1 : 8 / kRows)>(row, 0, prefetcher);
+        columns<kRows, most(kMostVectors, kRows > 2 ? 1 : 8 / kRows)>(row, 0, lookahead);
       });
       row += count;
     }
@@ -171,18 +186,32 @@ void attend_as(const Head& head, const Query* queries, int count, Scoring scorin
     return least(lineage.position + 1, (span + 1) * kSpan);
   };
   // All the queries see positions [begin, shared) in the same slots; none sees a slot past `last`.
-  int begin = INT32_MAX, shared = (span + 1) * kSpan, last = 0;
+  int begin = INT32_MAX, shared = (span + 1) * kSpan, last = 0, final_page = 0;
   for (int i = 0; i < count; ++i) {
     const Lineage& lineage = queries[i].lineage;
     begin = least(begin, most(span * kSpan, first_seen(lineage, scoring.window) / kPage * kPage));
     shared = least(shared, lineage.trunk);
     last = most(last, slot_of(lineage, end_of(lineage) - 1));
+    final_page = most(final_page, lineage.position / kPage);
   }
   shared = most(shared, begin);
   int first_page = begin / kPage, pages = most(0, last / kPage + 1 - first_page);
   size_t width = head.width, stride = pages * kPage + kWidestVector, partial = width + 2;
   float* vectors = scratch;                 // [count][width]
   float* scores = vectors + count * width;  // [count][stride]
+
+  // The blocks in the order of their use: the span's keys, its values, and the next span's keys.
+  auto after = [&](int block) {
+    Lookahead lookahead = {};
+    FORETELL_EACH(i, Lookahead::kStreams) {
+      int next = block + 1 + i, page = first_page + (next < pages ? next : next - pages);
+      size_t size = kPage * width, skipped = size - size * (i + 1) / Lookahead::kStreams;
+      bool values = (pages <= next && next < 2 * pages) || page > final_page;
+      const Stored* keys = keys_of<Stored>(head, least(page, final_page));
+      lookahead.addresses[i] = uintptr_t(keys + values * size + skipped);
+    }
+    return lookahead;
+  };
 
   memset(partials, 0, sizeof(float) * count * partial);
   for (int i = 0; i < count; ++i) {
@@ -195,9 +224,7 @@ void attend_as(const Head& head, const Query* queries, int count, Scoring scorin
       FORETELL_EACH(v, kPage / kLanes) store(out + i * stride + v * kLanes, Floats{});
     }
     const Stored* keys = keys_of<Stored>(head, first_page + page);
-    Mix<Stored>{vectors, width, keys, head.dim, kPage, out, stride}.run(
-        count, page + 1 < pages ? keys_of<Stored>(head, first_page + page + 1)
-                                : value_at<Stored>(head, begin));
+    Mix<Stored>{vectors, width, keys, head.dim, kPage, out, stride}.run(count, after(page));
     for (int i = 0; sizeof(Stored) == 1 && i < count; ++i) {
       multiply_each(out + i * stride, scale_of(head, begin + page * kPage), kPage);
     }
@@ -219,7 +246,7 @@ void attend_as(const Head& head, const Query* queries, int count, Scoring scorin
       const float* weights = scores + first * stride + (at - begin);
       const Stored* values = value_at<Stored>(head, slot);
       Mix<Stored>{weights, stride, values, run, head.width, partials + first * partial, partial}
-          .run(rows, at + run < end ? value_at<Stored>(head, slot_of(lineage, at + run)) : values);
+          .run(rows, after(pages + (slot - begin) / kPage));
     });
   };
   add_values(0, count, begin, shared);
