@@ -119,6 +119,7 @@ class LlamaServer(Server):
     ) -> None:
         command = [peers / "llama.cpp/build/bin/llama-server", "-m", peers / f"{model}-{kind}.gguf"]
         command += ["-t", THREADS, "-c", context * slots, "-np", slots, "--cache-ram", 0]
+        command += ["--flash-attn", "off"]  # on a CPU, it halves the decode speed at 5,000 tokens
         if "draft-simple" in flags:
             command += ["-md", peers / "draft-Q8_0.gguf"]
         super().__init__([*command, *flags.split()])

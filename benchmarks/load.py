@@ -54,6 +54,7 @@ def main():
     parser.add_argument("peers", type=Path, help="the folder given to setup_peers.sh")
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--clients", type=int, nargs="+", default=CLIENTS)
+    parser.add_argument("--no-peer", action="store_true", help="leave llama-server out")
     arguments = parser.parse_args()
     short = (row.content for row in load_cases(arguments.prompts, 200) if len(row.content) < 200)
 
@@ -62,7 +63,8 @@ def main():
         command = [sys.executable, "-m", "foretell", "serve", "--threads", THREADS]
         own = stack.enter_context(Server([*command, "--prefix-cache-mb", 0]))
         servers = {"Foretell": (own, {}), "Foretell, drafting off": (own, {"draft": "none"})}
-        for name, flags in (("llama-server", ""), ("llama-server, drafting", llama_drafts(7, 0.4))):
+        peers = {"llama-server": "", "llama-server, drafting": llama_drafts(7, 0.4)}
+        for name, flags in () if arguments.no_peer else peers.items():
             llama = LlamaServer(arguments.peers, "bf16", flags, max(arguments.clients), context=256)
             servers[name] = (stack.enter_context(llama), {})
         for server, extra in servers.values():
