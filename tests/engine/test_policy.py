@@ -178,3 +178,17 @@ def test_a_long_prompt_leaves_a_draft_enough_to_outlast_its_first_misses(slownes
         FakeModel(late, context=2000, free_rows=4), drafter, prompt=prompt, max_tokens=64
     )
     assert result.stats.target_passes < 32
+
+
+@pytest.mark.parametrize("batch", [4, 8])
+@pytest.mark.parametrize("guess", [roughly_scrambled, lambda history: scrambled(history, 7)])
+def test_a_batch_that_leaves_no_free_rows_loses_under_five_percent(guess, batch):
+    def seconds(*drafters):
+        loop, start = new_loop(FakeModel(free_rows=4)), CLOCK.now
+        for wave in range(3):
+            running = [new_generation(drafters, [wave, own] * 28, 64) for own in range(batch)]
+            while running := [each for each in running if not each.finish_reason]:
+                loop.run_round(running)
+        return CLOCK.now - start
+
+    assert seconds(drafting(FakeModel(guess, free_rows=4), 0.055)) < 1.05 * seconds()

@@ -23,6 +23,7 @@ class Account:
 
 class Accounts(dict[Drafter, Account]):
     def __init__(self, drafters: Sequence[Drafter]) -> None:
+        self.prefill_seconds = 0.0  # the request's share of the rounds that read its prompt
         self._models = [drafter for drafter in drafters if isinstance(drafter, ModelDrafter)]
         for drafter in drafters:
             if drafter in self._models:

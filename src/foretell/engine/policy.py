@@ -114,6 +114,9 @@ class Policy:
 
     def _step(self, drafter: ModelDrafter, drafting: Drafting, floor: float) -> bool:
         """Takes the draft's best step, if that is worth its time."""
+        step = self._prices.rate * self._runner.costs(drafter).seconds(1, [0])
+        if step + floor >= tuning.HIT_RATE and not drafter.fixed:
+            return False  # as in a full batch: no guess would repay both its step and its row
         openings = [
             (proposal, node)
             for proposal, generation in drafting.items()

@@ -25,10 +25,12 @@ class Prices:
         self.round = 0
         self._speedups: dict[int, float] = {}  # recently, over plain decoding, by batch size
         self._answer_tokens = float(tuning.TOKENS_AHEAD)  # in recent answers
-        self.begin(1, [0])
+        self.begin(1, [0], 1)
 
-    def begin(self, rows: int, cache_lengths: Sequence[int]) -> None:
-        """A round that has `rows` before any draft, over caches of these lengths."""
+    def begin(self, rows: int, cache_lengths: Sequence[int], running: int) -> None:
+        """A round that has `rows` before any draft, over caches of these lengths. `running` also
+        counts the generations whose prompts wait for their turn."""
+        self._running = running
         self.round += 1
         self.rows = rows
         self.cache_lengths = cache_lengths
@@ -58,7 +60,7 @@ class Prices:
         expected = min(self._answer_tokens, generation.request.max_tokens)
         tokens = min(max(written, expected), written + tuning.TOKENS_AHEAD)
         prefill = (
-            generation.counters.prefill_seconds
+            generation.accounts.prefill_seconds
             + generation.prefill_left * self._prefill_row_seconds
         )
         plain = prefill + tokens * self.pass_seconds
@@ -84,7 +86,7 @@ class Prices:
         self._answer_tokens += (tokens - self._answer_tokens) / tuning.MEMORY_ANSWERS
 
     def _set_prices(self) -> None:
-        batch = len(self.cache_lengths)
+        batch = self._running
         self.pass_seconds = self.costs.seconds(batch, self.cache_lengths) / batch  # for each token
         self.rate = self._speedups.get(batch, 1.0) / self.pass_seconds  # tokens a second
         self._prefill_row_seconds = prefill_row_seconds(self.costs)

@@ -28,20 +28,22 @@ class Loop:
         """A fault in one generation's own work becomes its `error`. A fault in shared work is
         raised, and leaves every generation as it was."""
         try:
-            if batch := build_batch(self.caches.schedule(generations), self._prices):
-                self._run(batch)
+            running = self.caches.schedule(generations)
+            if batch := build_batch(running, self._prices):
+                self._run(batch, len(running))
         except Exception:
             self.caches.roll_back(generations)
             raise
         finally:
             self.caches.budget.end_round()
 
-    def _run(self, batch: Sequence[Scheduled]) -> None:
+    def _run(self, batch: Sequence[Scheduled], running: int) -> None:
         start = time.perf_counter()
         decoding = [each for each in batch if each.generation.decoding]
         drafting = {each.proposal: each.generation for each in decoding if each.proposal}
 
-        self._prices.begin(sum(len(s.known) for s in batch), [s.cache.length for s in batch])
+        rows = sum(len(each.known) for each in batch)
+        self._prices.begin(rows, [each.cache.length for each in batch], running)
         chosen = self._policy.draft(drafting)
         for proposal, generation in drafting.items():
             if not self.caches.claim_tree(generation, len(chosen.intersection(proposal.nodes))):
@@ -61,6 +63,8 @@ class Loop:
         seconds = time.perf_counter() - start
         for each in batch:
             each.generation.counters.add_time(seconds, decoding=each in decoding)
+            if each not in decoding:
+                each.generation.accounts.prefill_seconds += seconds * len(each.known) / rows
         if len(decoding) == self._prices.rows == len(batch):
             self._prices.record_round(len(batch) + sum(node.chance for node in chosen), seconds)
 
