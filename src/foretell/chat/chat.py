@@ -8,11 +8,11 @@ from typing import Any
 from foretell.chat.constraints import AfterReasoning, Reasoning, answer_rule
 from foretell.chat.controls import Controls
 from foretell.chat.declared import DeclaredParser, declared_think_tags
-from foretell.chat.fitting import fitted
 from foretell.chat.formats import HERMES, CallFormat, relatives
-from foretell.chat.messages import Turn, normalized
+from foretell.chat.messages import normalized
 from foretell.chat.parser import Expectation, ReplyParser, ThinkTags
 from foretell.chat.probes import Probes
+from foretell.chat.rendering import Renderer
 from foretell.chat.tools import Offer, Tool
 from foretell.core.errors import ForetellError
 from foretell.core.protocols import Grammar, Parser
@@ -78,7 +78,7 @@ class Chat:
 
     def prepare(self, asked: Asked) -> Prepared:
         turns, variables = normalized(asked.messages), self._variables(asked)
-        text, conversation = self._render(turns, variables, asked.offer.tools)
+        text, conversation = self._renderer.render(turns, variables, asked.offer.tools)
         think = self.probes.think_tags or ThinkTags()
         begun = turns[-1]["content"] if asked.continues else ""
         opened = text.rstrip().endswith(think.opener + think.label) or (
@@ -109,11 +109,12 @@ class Chat:
         return Prepared(text, conversation, parser, grammar, warnings)
 
     def tokens(self, text: str, encoded: list[int]) -> list[int]:
-        return self._controls.unmarked(encoded) if self._controls.mark in text else encoded
+        return self._renderer.tokens(text, encoded)
 
     @cached_property
-    def _controls(self) -> Controls:
-        return Controls(self._tokenizer, lambda: self.vocabulary)
+    def _renderer(self) -> Renderer:
+        controls = Controls(self._tokenizer, lambda: self.vocabulary)
+        return Renderer(self._tokenizer, self.probes, controls, self._format, self._is_general)
 
     @cached_property
     def _format(self) -> CallFormat:
@@ -138,19 +139,6 @@ class Chat:
         if asked.think is not None:
             variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(asked.think))
         return variables | dict(asked.variables)
-
-    def _render(
-        self, turns: list[Turn], variables: dict[str, Any], tools: Sequence[Tool]
-    ) -> tuple[str, Conversation]:
-        controls, probes = self._controls, self.probes
-        tools = [Tool(controls.marked(tool.function)) for tool in tools]
-        if tools and probes.takes_tools and not self._is_general:
-            blank = {"description": ""} if probes.needs_descriptions else {}
-            functions = ({**tool.function, **blank, **tool.function} for tool in tools)
-            variables["tools"] = [{"type": "function", "function": each} for each in functions]
-            tools = []
-        turns = fitted(list(map(controls.marked_turn, turns)), probes, self._format, tools)
-        return self._tokenizer.render_chat(turns, variables), Conversation(turns, variables)
 
     def _answer_grammar(self, asked: Asked, *, spaced: bool) -> Compiled | None:
         offer, lark = asked.offer, Lark()

@@ -16,6 +16,10 @@ class ContextLengthError(ForetellError):
     """A prompt that is too long for the model."""
 
 
+class AnswerError(ForetellError):
+    """The model ended its answer, but it breaks its schema or holds a call that is not whole."""
+
+
 class UnavailableError(ForetellError):
     """Nothing is wrong with the request, and it may succeed later: memory is short, or the engine
     has stopped."""
