@@ -19,7 +19,10 @@ def test_each_example_has_guesses_accepted_and_rejected(
     lora = peft.LoraConfig(r=2, target_modules=["q_proj"])
     peft.get_peft_model(tiny.model(), lora).save_pretrained(tmp_path)
     skipping = [tmp_path / "questions.jsonl", "--model", target, "--skip", 2, "--adapter", tmp_path]
-    arguments = {"prompt_lookup": [tiny.SMOL], "layer_skip_lora": skipping}
+    narrow = tiny.model()
+    narrow.lm_head.weight.data[4:] = 0  # with a handful of tokens to write, it repeats itself
+    copying = [tiny.save(narrow, tmp_path / "narrow")]
+    arguments = {"prompt_lookup": copying, "layer_skip_lora": skipping}
     monkeypatch.setattr(
         sys, "argv", list(map(str, [script, *arguments.get(script.stem, [target, draft])]))
     )

@@ -19,7 +19,8 @@ def pretrained(name, dtype=torch.float32):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
-def test_bf16_is_no_further_from_float32_than_transformers_own_bf16(instruction_set):
+def test_bf16_is_no_further_from_float32_than_transformers_own_bf16(instruction_set, published):
+    published(tiny.SMOL)
     exact, rounded = pretrained(tiny.SMOL), pretrained(tiny.SMOL, torch.bfloat16)
     own, theirs = [], []
     with foretell.load(tiny.SMOL, device="cpu") as llm:
@@ -48,7 +49,9 @@ def test_bf16_is_no_further_from_float32_than_transformers_own_bf16(instruction_
         ("HuggingFaceTB/SmolLM2-360M-Instruct", tiny.SMOL, "native"),
     ],
 )
-def test_each_recipe_gives_the_greedy_text_of_transformers(target, small, backend):
+def test_each_recipe_gives_the_greedy_text_of_transformers(target, small, backend, published):
+    published(target)
+    published(small)
     recipes = [
         {"draft": DraftModel(small, gamma=4), "verify": "rejection"},
         {"draft": DraftModel(small, gamma=15, confidence=0.5)},

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +17,7 @@ from huggingface_hub import constants
 
 import foretell
 from foretell import ForetellError
+from foretell.checkpoints.hub import RefusedModelError
 from foretell.cli.pull import pull
 from foretell.runtime.models import Source
 
@@ -32,6 +36,8 @@ class Hub(BaseHTTPRequestHandler):
             return None
         if server.mood == "limited":
             return self.reply(429, b"")
+        if server.status and server.failing in path:
+            return self.reply(server.status, b"")
         files = {
             str(file.relative_to(server.folder)): file.read_bytes()
             for file in server.folder.rglob("*")
@@ -76,6 +82,7 @@ def hub(target, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder = Path(shutil.copytree(target, tmp_path / "repository"))
     server.mood, server.commit, server.asked = "well", "1" * 40, set()
+    server.status, server.failing = None, ""  # the answer to every path that holds this text
     server.closing = threading.Event()
     address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -152,6 +159,60 @@ def test_a_rate_limit_with_nothing_cached_is_named(hub):
     hub.mood = "limited"
     with pytest.raises(ForetellError, match="limiting the rate"):
         foretell.load(NAME)
+
+
+@pytest.mark.parametrize(("status", "words"), [(404, "does not have"), (403, "does not let you")])
+@pytest.mark.parametrize("failing", ["/api/", "/tree/", "config.json", "model.safetensors"])
+def test_a_refusal_at_any_step_is_one_plain_line(hub, command, status, words, failing):
+    hub.status, hub.failing = status, failing
+    ran = command("pull", NAME)
+    assert (ran.status, ran.err.count("\n")) == (1, 1)
+    assert f"the hub {words}" in ran.err
+    assert NAME in ran.err
+    assert "http" not in ran.err.lower()
+    if failing in ("/api/", "/tree/"):
+        assert not hub.asked
+
+
+def test_a_hub_that_is_broken_has_not_refused(hub):
+    hub.status = 500
+    with pytest.raises(ForetellError, match=r"answers with the HTTP status 500$") as raised:
+        foretell.load(NAME)
+    assert not isinstance(raised.value, RefusedModelError)
+
+
+def test_a_refused_automatic_draft_is_done_without(hub, target, monkeypatch, caplog):
+    monkeypatch.setattr(Source, "draft_candidates", lambda _: [(NAME, 1e8)])
+    hub.status, hub.failing = 404, "/tree/"
+    assert foretell.load(target).draft == "lookup"
+    assert f"Drafting without {NAME}: the hub does not have {NAME}" in caplog.text
+
+
+@pytest.mark.slow
+def test_only_a_refusal_skips_a_test_that_needs_a_published_model(hub, tmp_path):
+    hub.status, hub.failing = 404, "/refused/tree/"
+    (tmp_path / "test_it.py").write_text(f"""
+import foretell, huggingface_hub
+
+def test_served(published): published("{NAME}")
+def test_refused(published): published("someone/refused")
+def test_undeclared(): foretell.load("{NAME}")
+def test_offline(published, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    published("someone/other")
+""")
+    paths = os.pathsep.join([str(Path(tiny.__file__).parent), *sys.path])
+    settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_OFFLINE": "0", "PYTHONPATH": paths}
+    ran = subprocess.run(
+        [sys.executable, "-m", "pytest", "-p", "published", "--tb=no"],
+        cwd=tmp_path,
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert "test_it.py::test_refused: the hub refuses someone/refused\n" in ran.stdout
+    assert "FAILED test_it.py::test_undeclared" in ran.stdout
+    assert "2 failed, 1 passed, 1 skipped" in ran.stdout
 
 
 def test_a_new_commit_replaces_the_cached_one(hub, target, draft):

@@ -59,11 +59,12 @@ def test_without_a_smaller_sibling_the_size_decides():
     ("name", "expected"),
     [
         ("HuggingFaceTB/SmolLM2-360M-Instruct", [tiny.SMOL]),
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", [tiny.SMOL]),
         (tiny.SMOL, []),
         ("openai-community/gpt2", []),
     ],
 )
-def test_a_renamed_copy_of_a_real_model(name, expected):
-    folder = Folder("copy", Folder.find(name).path, None)
+def test_a_renamed_copy_of_a_real_model(name, expected, published):
+    folder = Folder("copy", Folder.find(published(name, weights=False)).path, None)
     found = candidates("copy", Checkpoint(folder).config, Tokenizer.load(folder))
     assert [each.name for each in found] == expected

@@ -4,17 +4,19 @@ import json
 import numpy as np
 import pytest
 import sentencepiece
-import transformers
 
+from foretell.checkpoints.folder import Folder
 from foretell.text import gguf
+from foretell.text.tokenizer import Tokenizer
 
 import tiny
 
 TEXT = "def f(x):\n\treturn  x**2 + 1234567   # it's naïve 🦜👩‍🚀\r\n 日本語 Привет, नमस्ते مرحبا  "
 
 
-def test_a_byte_level_vocabulary_gives_the_original_ids():
-    original = transformers.AutoTokenizer.from_pretrained(tiny.SMOL)
+def test_a_byte_level_vocabulary_gives_the_original_ids(published):
+    name = published("HuggingFaceTB/SmolLM2-135M", weights=False)
+    original = Tokenizer.load(Folder.find(name)).inner
     merges = json.loads(original.backend_tokenizer.to_str())["model"]["merges"]
     tokens = original.convert_ids_to_tokens(range(len(original)))
     types = np.array(

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +27,10 @@ VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
 _RATE_LIMITED = "the hub is limiting the rate of requests"
 
 _Value = TypeVar("_Value")
+
+
+class RefusedModelError(ForetellError):
+    """The hub answered, and it lacks the model or keeps it from this user."""
 
 
 class _Silent(tqdm):
@@ -48,7 +53,7 @@ def snapshot(name: str, revision: str | None) -> Path:
         except Exception as error:
             if cached is None:
                 raise
-            if _is_rate_limit(error):
+            if _status(error) == HTTPStatus.TOO_MANY_REQUESTS:
                 log.warning("Using the cached copy of %s, since %s", name, _RATE_LIMITED)
             return cached
 
@@ -145,28 +150,41 @@ def _in_background(call: Callable[[], _Value]) -> Future[_Value]:
     return future
 
 
-def _is_rate_limit(error: BaseException | None) -> bool:
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429:
-        return True
-    return error is not None and _is_rate_limit(error.__cause__)
+def _status(error: BaseException | None) -> int | None:
+    """Of the hub's answer, which the library may wrap in errors of its own."""
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code
+    return None if error is None else _status(error.__cause__)
 
 
 @contextmanager
 def _reported(what: str, name: str, revision: str | None) -> Iterator[None]:
+    unknown = f"{name!r} is neither a folder nor a hub model that you can read"
     try:
         yield
     except errors.GatedRepoError:
-        problem = f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
+        advice = "accept its terms on the hub, then run `hf auth login`"
+        raise RefusedModelError(f"{name} is gated: {advice}") from None
     except errors.RevisionNotFoundError:
-        problem = f"{name} has no revision {revision}"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = f"{name!r} is neither a folder nor a hub model that you can read"
+        raise ForetellError(f"{name} has no revision {revision}") from None
+    except errors.HFValidationError:
+        raise ForetellError(unknown) from None
+    except errors.RepositoryNotFoundError:
+        raise RefusedModelError(unknown) from None
     except Exception as error:
-        cause = f"{_RATE_LIMITED}; wait, or run `hf auth login`"
-        problem = (
-            f"{what} is not on disk, has no cached copy and cannot be had from the hub: "
-            f"{cause if _is_rate_limit(error) else cause_of(error)}"
-        )
-    else:
-        return
-    raise ForetellError(problem)
+        match _status(error):
+            case HTTPStatus.NOT_FOUND:
+                raise RefusedModelError(f"the hub does not have {what}") from None
+            case HTTPStatus.FORBIDDEN:
+                raise RefusedModelError(f"the hub does not let you read {what}") from None
+            case HTTPStatus.UNAUTHORIZED:
+                cause = "it does not accept your token; run `hf auth login`"
+            case HTTPStatus.TOO_MANY_REQUESTS:
+                cause = f"{_RATE_LIMITED}; wait, or run `hf auth login`"
+            case None:
+                cause = cause_of(error)
+            case status:
+                cause = f"it answers with the HTTP status {status}"
+        raise ForetellError(
+            f"{what} is not on disk, has no cached copy and cannot be had from the hub: {cause}"
+        ) from None
