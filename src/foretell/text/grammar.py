@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
+from foretell.text.forcing import NO_FORCING, Lookahead, allowed_tokens
 from foretell.text.schemas import MOST_DEPTH, check_depth
 from foretell.text.vocabulary import Vocabulary
 
@@ -106,7 +107,7 @@ class Lark:
         raise checks.refusal("response_format", f"of the type {kinds}, with its field", given)
 
     def finish(self, start: str) -> str:
-        text = "\n".join([f"start: {start}", *self._rules.values()])
+        text = "\n".join([NO_FORCING, f"start: {start}", *self._rules.values()])
         return json.dumps({"grammars": [{"lark_grammar": text}, *self._others]})
 
     def _refer(self, grammar: dict[str, Any]) -> str:
@@ -127,25 +128,36 @@ def _checked_grammar(text: str) -> str:
 class Matcher:
     """A Grammar."""
 
-    def __init__(self, inner: LLMatcher, vocab_size: int) -> None:
+    def __init__(self, inner: LLMatcher, lookahead: Lookahead, vocab_size: int) -> None:
         self._inner = inner
+        self._lookahead = lookahead
         self._vocab_size = vocab_size
+        self._recent: list[int] = []  # the last token
+        self._forced: list[int] = []
+        self._allowed: NDArray[np.bool_] | None = None  # once it is known for the next token
 
     @property
     def complete(self) -> bool:
         return self._inner.is_stopped()
 
     def forbidden(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._inner.compute_bitmask(), np.uint8)
-        self._check()
-        return np.logical_not(np.unpackbits(bits, count=self._vocab_size, bitorder="little"))
+        if forced := self.forced():
+            return np.not_equal(np.arange(self._vocab_size), forced[0])
+        assert self._allowed is not None
+        return ~self._allowed[: self._vocab_size]
 
     def forced(self) -> list[int]:
-        return self._inner.compute_ff_tokens()
+        if not self._forced and self._allowed is None:
+            self._allowed = allowed_tokens(self._inner)
+            self._check()
+            self._forced = self._lookahead.forced(self._inner, self._allowed, self._recent)
+        return self._forced
 
     def advance(self, token: int) -> None:
         self._inner.consume_token(token)
         self._check()
+        self._forced = self._forced[1:] if self._forced[:1] == [token] else []
+        self._recent, self._allowed = [token], None
 
     def _check(self) -> None:
         if self._inner.is_error():
@@ -156,12 +168,13 @@ class Matcher:
 @dataclass(frozen=True)
 class Compiled:
     start: LLMatcher
+    lookahead: Lookahead
     vocab_size: int
     warnings: Mapping[str, str]
 
     def __call__(self, parser: object = None) -> Matcher:
         """The grammar of one output. It has no use for that output's parser."""
-        return Matcher(self.start.deep_copy(), self.vocab_size)
+        return Matcher(self.start.deep_copy(), self.lookahead, self.vocab_size)
 
 
 class _Tokens(TokenizerWrapper):
@@ -191,14 +204,14 @@ class Grammars:
         # A model with no end token gets one that it cannot write.
         known = sorted(end for end in ends if end < size) or [size]
         with explained(f"cannot read the bytes of {vocabulary.tokenizer.name}'s tokens"):
-            self._tokens = LLTokenizer(
-                _Tokens(vocabulary, size + 1, known[0], tags), eos_token=known
-            )
+            tokens = _Tokens(vocabulary, size + 1, known[0], tags)
+            self._tokens = LLTokenizer(tokens, eos_token=known)
+        self._lookahead = Lookahead(self._tokens, tokens.tokens)
 
     def compile(self, lark: Lark, start: str) -> Compiled:
         with explained("the schema or grammar is not valid"):
             matcher = LLMatcher(self._tokens, lark.finish(start), log_level=0)
-        Matcher(matcher, self._vocab_size).forbidden()  # raises if it cannot even begin
+        Matcher(matcher, self._lookahead, self._vocab_size).forced()  # raises if it cannot begin
         skipped = [each for each in matcher.get_grammar_warnings() if "oneOf" not in each]
         warnings = {"schema": "not enforced: " + "; ".join(skipped)} if skipped else {}
-        return Compiled(matcher, self._vocab_size, warnings)
+        return Compiled(matcher, self._lookahead, self._vocab_size, warnings)
