@@ -1,4 +1,4 @@
-"""A generation config is obeyed as transformers obeys it, or warned of."""
+"""A generation config is obeyed as transformers obeys it, or refused by name."""
 
 import shutil
 
@@ -63,13 +63,6 @@ def test_an_old_checkpoint_keeps_its_settings_in_the_config(target, reference, t
     tiny.edit_json(tmp_path / "config.json", suppress_tokens=banned)
     expected = tiny.reference_tokens(reference, PROMPT, 5, suppress_tokens=banned)
     assert foretell.load(tmp_path).generate(PROMPT, max_tokens=5).tokens == expected
-
-
-def test_what_is_not_obeyed_is_named(configured, caplog):
-    configured(num_beams=1, typical_p=1.0, min_length=0)
-    assert not caplog.messages
-    configured(num_beams=4, typical_p=0.5)
-    assert "num_beams and typical_p" in caplog.text
 
 
 @pytest.mark.parametrize("setting", ["suppress_tokens", "no_repeat_ngram_size", "stop_strings"])

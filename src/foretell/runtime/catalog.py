@@ -10,7 +10,7 @@ from foretell.backends.native.families import HEADS, describe
 from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
-from foretell.checkpoints.gguf import places
+from foretell.checkpoints.gguf import ollama, places
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.core.errors import ForetellError, UnsupportedModelError
 from foretell.runtime.models import Placement, Source, check_native, has_torch
@@ -42,7 +42,11 @@ def cached_models() -> list[CachedModel]:
         files = hub.cached_files(name, "*.gguf")
         for file in files.keys() & places.models_among(files):
             found.append(_gguf_entry(f"{name}:{places.quantization_of(file)}", files[file]))
-    return found + [_gguf_entry(name, path) for name, path in places.stored_models()]
+    found += [_gguf_entry(str(path), path) for path in places.lm_studio_models()]
+    for name in ollama.names():
+        with suppress(ForetellError):
+            found.append(_gguf_entry(name, ollama.find(name).file))
+    return found
 
 
 def _gguf_entry(name: str, first: Path) -> CachedModel:

@@ -18,6 +18,7 @@ from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.draft_record import DraftRecord
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint, find_model
+from foretell.checkpoints.gguf.ollama import NO_MODELFILE
 from foretell.checkpoints.heads import HeadCheckpoint, head_kind, refuse_head
 from foretell.core import checks
 from foretell.core.errors import ForetellError, UnsupportedModelError
@@ -97,7 +98,9 @@ class Source:
         ends = [settings.get("eos_token_id"), *(getattr(c, "eos_token_id", None) for c in configs)]
         if self.adapter and self.adapter.folder.holds("generation_config.json"):
             settings = settings | self.adapter.folder.read_json("generation_config.json")
-        return Defaults.read(settings, ends, self.tokenizer)
+        is_gguf = isinstance(self.origin, GgufCheckpoint)
+        modelfile = self.origin.modelfile if is_gguf else NO_MODELFILE
+        return Defaults.read(settings, ends, self.tokenizer, modelfile)
 
 
 @dataclass(frozen=True)

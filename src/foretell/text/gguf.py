@@ -6,9 +6,17 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from foretell.checkpoints.gguf.tokens import (
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    Tokens,
+    stored_templates,
+)
 from foretell.core.errors import ForetellError
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # types of token
 _SPACE = "\u2581"
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -41,8 +49,10 @@ _CUTS: Mapping[str, str] = {
     "gpt-4o": _cased_words("{1,3}", _CONTRACTION + "?"),
 }
 _COMPOSING = ("qwen2", "deepseek-r1-qwen", "olmo", "mpt", "command-r")  # to NFC
-_STARTING = ("llama3", "llama-v3", "llama-bpe", "lfm2", "tekken")  # with a start token, by default
-_WHOLE_WORDS = (*_STARTING, "smaug-bpe")  # a word that is a token is taken whatever the merges
+# A word that is a token is taken whatever the merges.
+_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "lfm2", "tekken", "smaug-bpe")
+# The comment and its line break, which Jinja drops, leave a template's first line at the margin.
+_WRITE_START = "{{ bos_token }}{# #}\n"
 
 
 def build(name: str, metadata: Mapping[str, Any]) -> Any:
@@ -57,9 +67,9 @@ def build(name: str, metadata: Mapping[str, Any]) -> Any:
         )
     if kind == "gpt2" and cut not in _CUTS:
         raise ForetellError(f"{name} has the pre-tokenizer {cut!r}, which is not implemented")
-    tokens = list(own["tokens"])
-    types = own["token_type"].tolist() if "token_type" in own else [_NORMAL] * len(tokens)
-    while types[-1] == _UNUSED:  # they only pad the output layer
+    found = Tokens(metadata)
+    tokens, types = [*found.texts], [*found.types]
+    while types[-1] == UNUSED:  # they only pad the output layer
         del tokens[-1], types[-1]
     inner = _byte_level(tokens, own, cut) if kind == "gpt2" else _sentencepiece(tokens, types, own)
     strips = kind == "llama" and metadata.get("general.architecture") == "phi3"
@@ -67,21 +77,18 @@ def build(name: str, metadata: Mapping[str, Any]) -> Any:
         [
             AddedToken(
                 text,
-                special=each != _USER_DEFINED,
+                special=each != USER_DEFINED,
                 normalized=False,
                 rstrip=strips and text not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for text, each in zip(tokens, types, strict=True)
-            if each in (_UNKNOWN, _CONTROL, _USER_DEFINED) and text
+            if each in (UNKNOWN, CONTROL, USER_DEFINED) and text
         ]
     )
     roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-    ids = {role: own.get(f"{key}_token_id", -1) for role, key in roles.items()}
-    named = {role: tokens[id] for role, id in ids.items() if id in range(len(tokens))}
-    adds = {
-        "bos": own.get("add_bos_token", kind != "gpt2" or cut in _STARTING),
-        "eos": own.get("add_eos_token"),
-    }
+    ids = {role: found.id_of(key) for role, key in roles.items()}
+    named = {role: tokens[id] for role, id in ids.items() if id is not None and id < len(tokens)}
+    adds = {"bos": found.start is not None, "eos": own.get("add_eos_token")}
     around = {role: [role] if adds[role] and role in named else [] for role in adds}
     inner.post_processor = processors.TemplateProcessing(
         single=[*around["bos"], "$A", *around["eos"]],
@@ -99,13 +106,15 @@ def build(name: str, metadata: Mapping[str, Any]) -> Any:
 
 
 def templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
-    """The chat template, or several by name."""
-    prefix = "tokenizer.chat_template"
-    named = {
-        key.removeprefix(prefix)[1:] or "default": value
-        for key, value in metadata.items()
-        if key.startswith(prefix) and isinstance(value, str)
-    }
+    """The chat template, or several by name. llama.cpp puts the start token before a chat as
+    before any prompt, so some files' templates leave it out. Here they write it."""
+    named, tokens = stored_templates(metadata), Tokens(metadata)
+    if tokens.start is not None:
+        spellings = ("bos_token", tokens.texts[tokens.start])
+        named = {
+            name: text if any(each in text for each in spellings) else _WRITE_START + text
+            for name, text in named.items()
+        }
     return named["default"] if named.keys() == {"default"} else named or None
 
 
@@ -142,7 +151,7 @@ def _sentencepiece(
         ranked = (
             tokens[i]
             for i in (-own["scores"][: len(tokens)]).argsort(kind="stable")
-            if types[i] == _NORMAL
+            if types[i] == NORMAL
         )
         pairs = ((text[:at], text[at:]) for text in ranked for at in range(1, min(len(text), 64)))
         merges = [
@@ -151,7 +160,7 @@ def _sentencepiece(
     else:
         merges = _merges(own)
     unknown = next(
-        (text for text, each in zip(tokens, types, strict=True) if each == _UNKNOWN), None
+        (text for text, each in zip(tokens, types, strict=True) if each == UNKNOWN), None
     )
     inner = tokenizers.Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)

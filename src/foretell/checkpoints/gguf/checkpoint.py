@@ -7,8 +7,10 @@ from typing import Any
 
 from foretell.checkpoints.checkpoint import read_config
 from foretell.checkpoints.folder import Folder, digest_of
-from foretell.checkpoints.gguf import file, places
+from foretell.checkpoints.gguf import file, ollama, places
 from foretell.checkpoints.gguf.configs import ARCHITECTURES, Fields, config_of
+from foretell.checkpoints.gguf.ollama import NO_MODELFILE, Modelfile
+from foretell.checkpoints.gguf.tokens import Tokens
 from foretell.core.errors import ForetellError, explained
 
 _SAMPLING = {
@@ -17,7 +19,13 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    "penalty_last_n": "penalty_last_n",
+    "mirostat": "mirostat",
+    "xtc_probability": "xtc_probability",
+    "sequence": "sampler_sequence",
 }
+_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # when off
+_USUAL_PENALTY_WINDOW = 64  # tokens, in llama.cpp and in Ollama
 _NO_MODELS = {
     "adapter": "an adapter",
     "mmproj": "a vision projector",
@@ -30,9 +38,12 @@ class GgufCheckpoint:
 
     quantization = None  # of the kinds that only torch reads
 
-    def __init__(self, name: str, paths: Sequence[Path]) -> None:
+    def __init__(
+        self, name: str, paths: Sequence[Path], modelfile: Modelfile = NO_MODELFILE
+    ) -> None:
         self.name = name
         self.paths = paths
+        self.modelfile = modelfile
         self.metadata, self.tensors = file.read(paths[0])
         for path in paths[1:]:
             self.tensors |= file.read(path)[1]
@@ -46,17 +57,21 @@ class GgufCheckpoint:
     @property
     def generation(self) -> dict[str, Any]:
         stored = {
-            own: self.metadata.get(f"general.sampling.{key}") for key, own in _SAMPLING.items()
+            # Numbers are stored in 32 bits, and were written in a few digits.
+            own: round(value, 6) if isinstance(value, float) else value
+            for key, own in _SAMPLING.items()
+            if isinstance(value := self.metadata.get(f"general.sampling.{key}"), int | float | str)
         }
-        ends = (
-            self.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")
-        )
-        return {
-            # They are stored in 32 bits, and were written in a few digits.
-            **{key: round(v, 6) for key, v in stored.items() if isinstance(v, int | float)},
-            "do_sample": isinstance(stored["temperature"], float),
-            "eos_token_id": [end for end in ends if isinstance(end, int)],
-        }
+        settings = {**stored, **self.modelfile.generation}
+        if any(settings.get(key, off) != off for key, off in _PENALTIES.items()):
+            settings.setdefault("penalty_last_n", _USUAL_PENALTY_WINDOW)
+        with explained(f"{self.name} is damaged"):
+            tokens = Tokens(self.metadata)
+            return settings | {
+                "do_sample": "temperature" in settings,
+                "eos_token_id": tokens.ends,
+                "suppress_tokens": tokens.suppressed,
+            }
 
     @property
     def is_quantized(self) -> bool:
@@ -91,10 +106,21 @@ class GgufCheckpoint:
                 f"{self.name} is in Ollama's own layout of {self.architecture}, which differs from "
                 "llama.cpp's; use a GGUF file from the hub"
             )
+        for name, tensor in self.tensors.items():
+            scale = name.removesuffix(".weight") + ".scale"
+            if tensor.type == "NVFP4" and scale in self.tensors:
+                raise ForetellError(
+                    f"{self.name} has NVFP4 matrices with scales of their own, such as {scale}, "
+                    "which are not implemented; use another quantization"
+                )
 
 
 def find_model(
     name: str | os.PathLike[str], revision: str | None = None
 ) -> Folder | GgufCheckpoint:
-    paths = places.locate(os.fspath(name), revision)
-    return GgufCheckpoint(os.fspath(name), paths) if paths else Folder.find(name, revision)
+    name = os.fspath(name)
+    if name.startswith(ollama.PREFIX) and not os.path.exists(name):
+        stored = ollama.find(name)
+        return GgufCheckpoint(name, [stored.file], stored.modelfile)
+    paths = places.locate(name, revision)
+    return GgufCheckpoint(name, paths) if paths else Folder.find(name, revision)

@@ -1,10 +1,8 @@
-"""Finding a GGUF model: a file, a folder, a hub repository, or Ollama's and LM Studio's stores."""
+"""Finding a GGUF model: a file, a folder, a hub repository, or LM Studio's store."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from foretell.checkpoints import hub
@@ -13,8 +11,6 @@ from foretell.core.errors import ForetellError, explained
 DEFAULT_QUANTIZATION = "Q4_K_M"
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_OLLAMA = "ollama:"
-_LAYER = "application/vnd.ollama.image."
 
 
 def locate(name: str, revision: str | None) -> list[Path] | None:
@@ -29,8 +25,6 @@ def locate(name: str, revision: str | None) -> list[Path] | None:
         with explained(f"cannot read {name}"), local.open("rb") as file:
             is_gguf = local.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
         return _local(local) if is_gguf else None
-    if name.startswith(_OLLAMA):
-        return [_ollama_blob(name.removeprefix(_OLLAMA))]
     repository, _, quantization = name.partition(":")
     if not quantization and local.suffix == ".gguf":
         raise ForetellError(f"there is no file {name}")
@@ -62,16 +56,10 @@ def quantization_of(file: str) -> str:
     return str(found[-1]).upper() if found else Path(file).name
 
 
-def stored_models() -> Iterator[tuple[str, Path]]:
-    """A name that loads it, and its first file, for each that LM Studio or Ollama holds."""
+def lm_studio_models() -> Iterator[Path]:
+    """The first file of each."""
     for root in (Path.home() / ".lmstudio/models", Path.home() / ".cache/lm-studio/models"):
-        yield from ((file, Path(file)) for file in models_among(map(str, root.rglob("*.gguf"))))
-    for root in _ollama_roots():
-        for manifest in sorted(root.glob("manifests/*/*/*/*")):
-            _, owner, model, tag = manifest.parts[-4:]
-            name = f"{owner}/{model}:{tag}".removeprefix("library/")
-            with suppress(ForetellError):
-                yield _OLLAMA + name, _ollama_blob(name)
+        yield from map(Path, models_among(map(str, root.rglob("*.gguf"))))
 
 
 def _local(path: Path) -> list[Path]:
@@ -109,27 +97,3 @@ def _from_hub(name: str, quantization: str | None, revision: str | None) -> list
     if missing := next((part for part in parts if part not in listing), None):
         raise ForetellError(f"{name} lacks the part {missing}")
     return [hub.fetch(name, part, revision) for part in parts]
-
-
-def _ollama_roots() -> list[Path]:
-    """The second is that of Ollama's Linux service."""
-    usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
-    return [Path(own)] if (own := os.environ.get("OLLAMA_MODELS")) else usual
-
-
-def _ollama_blob(name: str) -> Path:
-    model, _, tag = name.partition(":")
-    *_, owner, model = ["library", *model.split("/")]
-    for root in _ollama_roots():
-        for host in root.glob("manifests/*"):
-            if not (manifest := host / owner / model / (tag or "latest")).is_file():
-                continue
-            with explained(f"Ollama's manifest of {name} is damaged"):
-                layers = {
-                    each["mediaType"]: each["digest"]
-                    for each in json.loads(manifest.read_bytes())["layers"]
-                }
-                if _LAYER + "adapter" in layers or _LAYER + "model" not in layers:
-                    raise ForetellError(f"Ollama's {name} is not one GGUF model without an adapter")
-                return root / "blobs" / Path(layers[_LAYER + "model"].replace(":", "-")).name
-    raise ForetellError(f"Ollama has no model {name} here; `foretell models` lists those it has")
