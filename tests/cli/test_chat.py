@@ -1,9 +1,13 @@
 import json
+import os
+import resource
 import sys
 
 import pytest
 
 from foretell.api import LLM
+from foretell.cli.transcript import Transcript
+from foretell.core.errors import ForetellError
 
 from terminals import Terminal
 
@@ -36,17 +40,24 @@ def said(prompt, role="user"):
 
 def test_it_reuses_its_cache_and_survives_a_bad_turn(chat, llm):
     ran, turns = chat(
-        "hi", "x" * 600, "more\udcff", "/stats", "/clear", "/usr/bin", "/exit", "never"
+        "\ufeffhi", "x" * 600, "\udcff", "more", "/stats", "/clear", "/usr/bin", "/exit", "never"
     )
-    assert [said(prompt) for prompt, _ in turns] == [["hi"], ["hi", "more\ufffd"], ["/usr/bin"]]
+    assert [said(prompt) for prompt, _ in turns] == [["hi"], ["hi", "more"], ["/usr/bin"]]
     assert said(turns[1][0], "assistant") == [llm.generate(turns[0][0], max_tokens=6).text]
     assert " 0 of them cached" not in ran.err
     assert "of them cached" in ran.err
-    assert (ran.status, ran.err.count("maximum context length")) == (0, 1)
+    assert (ran.status, ran.err.count("maximum context length")) == (1, 1)
+    assert "not valid Unicode" in ran.err
 
 
-def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(chat):
-    ran, turns = chat(*"abcdefgh", flags=["--max-context", 160, "--system", "s"])
+def test_a_full_context_drops_nothing_unasked(chat):
+    ran, turns = chat(*"abcdefgh", flags=["--max-context", 160])
+    assert [said(prompt)[0] for prompt, _ in turns] == ["a"] * len(turns)
+    assert (ran.status, ran.err.count("/trim lets the oldest turns go")) == (1, 8 - len(turns))
+
+
+def test_trim_drops_the_oldest_turns_and_keeps_the_system_prompt(chat):
+    ran, turns = chat("/trim", *"abcdefgh", flags=["--max-context", 160, "--system", "s"])
     assert [said(prompt)[-1] for prompt, _ in turns] == list("abcdefgh")
     assert said(turns[-1][0])[0] != "a"
     assert said(turns[-1][0], "system") == ["s"]
@@ -69,6 +80,49 @@ def test_commands(chat, tmp_path):
     stored = json.loads(saved.read_text())["messages"]
     ran, turns = chat(f"/load '{saved}'", f"/load {other}", "b")
     assert (turns[0][0][:-1], len(stored), "not a saved chat" in ran.err) == (stored, 3, True)
+
+
+def test_saving_replaces_only_the_same_conversation(chat, tmp_path):
+    path = tmp_path / "chat.json"
+    save, load = f"/save {path}", f"/load {path}"
+    for lines, is_refused, kept in (
+        (["a", save, "/retry", "/system s", save, "/system", save], False, ["a"]),
+        ([save], True, ["a"]),
+        (["b", save], True, ["a"]),
+        ([load, "/clear", "b", save], True, ["a"]),
+        ([load, "/retry", "b", save], False, ["a", "b"]),
+    ):
+        ran, _ = chat(*lines)
+        assert ("another conversation" in ran.err, ran.status) == (is_refused, is_refused)
+        assert said(json.loads(path.read_text())["messages"]) == kept
+
+
+def test_saving_keeps_a_files_mode_and_links(tmp_path):
+    real, soft, hard = (tmp_path / name for name in ("real", "soft", "hard"))
+    transcript = Transcript("a long system prompt")
+    transcript.save(real)
+    real.chmod(0o640)
+    soft.symlink_to(real)
+    hard.hardlink_to(real)
+    transcript.system = "short"
+    transcript.save(soft)
+    assert (soft.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o640)
+    assert Transcript.load(hard).system == "short"
+    assert sorted(os.listdir(tmp_path)) == ["hard", "real", "soft"]
+
+
+def test_a_full_disk_leaves_the_saved_chat_as_it_was(tmp_path):
+    transcript = Transcript("s")
+    transcript.save(tmp_path / "chat")
+    transcript.system = "x" * 5000
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+    try:
+        with pytest.raises(ForetellError, match="cannot write"):
+            transcript.save(tmp_path / "chat")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (os.listdir(tmp_path), Transcript.load(tmp_path / "chat").system) == (["chat"], "s")
 
 
 def test_in_a_terminal(target, tmp_path):

@@ -41,7 +41,7 @@ def foretell(
 
 
 def main() -> None:
-    for stream, errors in ((sys.stdin, "replace"), (sys.stdout, "backslashreplace")):
+    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):  # standard error has such a handler already
             stream.reconfigure(errors=errors)
     log_notes()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from foretell.api import LLM
 from foretell.cli.flags import DisplayFlags, DraftFlag, DraftFlags, ModelFlags, SamplingFlags
@@ -30,6 +30,7 @@ _HELP = """\
 /stats              Show the figures of the last answer and of the chat
 /save FILE          Save the chat as JSON
 /load FILE          Go on with a saved chat
+/trim               Let the oldest turns go whenever the context is full
 /clear              Start afresh
 /exit               Leave, as Ctrl-D does
 Alt-Enter starts a new line. Ctrl-C stops an answer."""
@@ -57,15 +58,19 @@ def chat(
         runtime.requests.build([0], options)  # a bad setting ends the command; a bad turn does not
         note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
         session = Session(llm, runtime, options, display, raw, Transcript(system))
+        failed = False
         for text in read_turns([*session.commands, "/exit"]):
             if text == "/exit":
-                return
+                break
             try:
                 session.handle(text)
             except KeyboardInterrupt:
                 note("Stopped; that turn is forgotten.")
             except ForetellError as error:
                 note(f"foretell: {error}")
+                failed = True
+    if failed and not is_interactive():
+        raise Exit(1)
 
 
 @dataclass
@@ -77,6 +82,7 @@ class Session:
     raw: bool
     transcript: Transcript
     answers: list[Stats] = field(default_factory=list)
+    trims: bool = False  # old turns may be left out of a prompt
 
     @property
     def commands(self) -> dict[str, Callable[[str], None]]:
@@ -88,6 +94,7 @@ class Session:
             "/stats": self._stats,
             "/save": self._save,
             "/load": self._load,
+            "/trim": self._trim,
             "/clear": self._clear,
         }
 
@@ -102,11 +109,7 @@ class Session:
 
     def _answer(self, past: Transcript, turn: Message, options: Options) -> None:
         """The transcript changes only once the answer is whole."""
-        context = self.llm.max_context
-        reserved = min(
-            options.get("max_tokens") or context, _ANSWER_SHARE * context, _MOST_RESERVED
-        )
-        first = past.first_to_send(turn, self._length, context - int(reserved))
+        first = self._first_to_send(past, turn, options)
         pieces = self.llm.stream(self._prompt([*past.messages[first:], turn]), **options)
         if gone := sum(each["role"] == "user" for each in past.messages[past.dropped : first]):
             turns = "turn is" if gone == 1 else f"{gone} turns are"
@@ -116,10 +119,26 @@ class Session:
                 result = show_markdown(pieces)
             else:
                 result = show_answer(pieces, color=self.display.color, trace=self.display.trace)
-        self.transcript = Transcript(past.system, [*past.messages, turn, result.message], first)
+        self.transcript = replace(
+            past, messages=[*past.messages, turn, result.message], dropped=first
+        )
         self.answers.append(result.stats)
-        note_limit(result, context)
+        note_limit(result, self.llm.max_context)
         note(summary(result.stats) + "\n" * is_interactive(), dim=True)
+
+    def _first_to_send(self, past: Transcript, turn: Message, options: Options) -> int:
+        context = self.llm.max_context
+        if self.trims:
+            reserved = min(
+                options.get("max_tokens") or context, _ANSWER_SHARE * context, _MOST_RESERVED
+            )
+            return past.first_to_send(turn, self._length, context - int(reserved))
+        if self._length([*past.messages, turn]) > context >= self._length([turn]):
+            raise ForetellError(
+                f"the context of {context} tokens is full; "
+                "/trim lets the oldest turns go, and /clear starts afresh"
+            )
+        return 0
 
     def _prompt(self, messages: list[Message]) -> Prompt:
         system = self.transcript.system
@@ -177,6 +196,10 @@ class Session:
     def _load(self, name: str) -> None:
         self.transcript = Transcript.load(_path(name))
         note(f"Loaded {len(self.transcript.messages)} messages")
+
+    def _trim(self, _: str) -> None:
+        self.trims = True
+        note("The oldest turns will be dropped whenever the context is full")
 
     def _clear(self, _: str) -> None:
         self.transcript = Transcript(self.transcript.system)

@@ -11,6 +11,8 @@ from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
+from foretell.prompts.lines import read_lines
+
 
 def is_interactive() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
@@ -19,7 +21,7 @@ def is_interactive() -> bool:
 def read_turns(commands: Sequence[str]) -> Iterator[str]:
     """From a pipe, each line is a turn. In a terminal, a paste is one turn."""
     if not is_interactive():
-        yield from filter(None, map(str.strip, sys.stdin))
+        yield from (line for _, line in read_lines(sys.stdin))
         return
     session = PromptSession[str](
         "> ",
