@@ -30,6 +30,10 @@ def test_the_answer_goes_to_standard_output_and_the_figures_to_standard_error(co
         (["--raw", "hi"], b"", "hi"),
         ([], b"hi\n", CHAT),
         (["--raw"], b"\xef\xbb\xbfa\r\nb\r\n", "a\nb"),
+        (["-"], b"hi\n", CHAT),
+        (["Why?"], b"  notes\n", [{"role": "user", "content": "  notes\n\nWhy?"}]),
+        (["hi"], b"\n", CHAT),
+        (["hi", "--prediction", "-"], b"a guess", CHAT),
         (["hi", "--system", "s"], b"", [{"role": "system", "content": "s"}, *CHAT]),
     ],
 )
@@ -87,13 +91,14 @@ def test_bad_input_gets_one_line(command, target, flags, message):
     assert message in ran.err
 
 
-def test_draft_flags_become_drafters():
+def test_draft_flags_become_drafters(monkeypatch):
     flags = DraftFlags(gamma=4, draft_skip_layers="1, 2", lookup_ngram=2)
     small = DraftModel("small", gamma=4, skip_layers=[1, 2])
     assert flags.parse(["small+lookup", "none"], ModelFlags(tiny.SMOL)) == [
         [small, Lookup(2)],
         ["none"],
     ]
+    monkeypatch.setattr("foretell.cli.flags.automatic_draft", lambda *_, **__: tiny.SMOL)
     automatic = DraftFlags(gamma=4).parse(
         ["auto"], ModelFlags("HuggingFaceTB/SmolLM2-360M-Instruct")
     )
@@ -103,12 +108,14 @@ def test_draft_flags_become_drafters():
 def test_files_are_added_to_the_prompt(command, llm, target, tmp_path):
     (tmp_path / "a").write_bytes(b"\xef\xbb\xbf  one\r\n")
     flags = ["run", "Why?", "-m", target, "--max-tokens", 5, "--file", tmp_path / "a"]
-    for more, text in (
-        ([], "  one\n\nWhy?"),
-        (["--file", "-"], f"{tmp_path}/a:\n  one\n\ntwo\n\nWhy?"),
+    both = f"{tmp_path}/a:\n  one\n\ntwo\n\nWhy?"
+    for more, stdin, text in (
+        ([], b"", "  one\n\nWhy?"),
+        ([], b"two\n", both),
+        (["--file", "-"], b"two\n", both),
     ):
         expected = llm.generate([{"role": "user", "content": text}], max_tokens=5).text
-        assert command(*flags, *more, stdin=b"two\n").out == expected + "\n"
+        assert command(*flags, *more, stdin=stdin).out == expected + "\n"
 
 
 def test_a_limit_that_cuts_the_answer_is_named(command, target):
@@ -137,7 +144,7 @@ def test_help_begins_with_the_everyday_flags(command):
     assert "pull" in command("-h").out
 
 
-def without_torch(*arguments, stdin=None, **environment):
+def without_torch(*arguments, stdin="", **environment):
     program = "import sys; sys.modules['torch'] = None; from foretell.cli import main; main()"
     return subprocess.run(
         [sys.executable, "-c", program, *map(str, arguments)],
@@ -158,9 +165,8 @@ def test_the_native_back_end_needs_no_torch(target):
         "--response-format",
         '{"type": "choice", "choice": ["a🎉b"]}',
     ]
-    ran = without_torch(*flags, "--draft", "none", stdin="unread", PYTHONIOENCODING="latin-1")
-    assert (ran.returncode, ran.stdout, ran.stderr.count("\n")) == (0, "a\\U0001f389b\n", 2)
-    assert "standard input is left unread" in ran.stderr
+    ran = without_torch(*flags, "--draft", "none", stdin="piped", PYTHONIOENCODING="latin-1")
+    assert (ran.returncode, ran.stdout, ran.stderr.count("\n")) == (0, "a\\U0001f389b\n", 1)
 
 
 def test_a_model_that_needs_torch_names_the_extra(tmp_path):

@@ -1,10 +1,9 @@
 """`foretell run`."""
 
 import json
-import os
-import stat
+import select
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +24,9 @@ from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
 from foretell.prompts.files import STANDARD_INPUT, read_text
 
+_NAMES_OF_INPUT = {STANDARD_INPUT, Path("/dev/stdin"), Path("/dev/fd/0")}
+_QUIET_SECONDS = 3  # after which a user may wonder why nothing happens
+
 
 def run(
     target: ModelFlags,
@@ -32,7 +34,7 @@ def run(
     prompting: PromptFlags,
     sampling: SamplingFlags,
     display: DisplayFlags,
-    prompt: Annotated[str | None, Argument(help="Standard input if left out.")] = None,
+    prompt: Annotated[str | None, Argument(help="What is piped in goes before it.")] = None,
     file: Annotated[list[Path] | None, Option(help="Add its text; - is standard input.")] = None,
     draft: DraftFlag = "auto",
     as_json: JsonFlag = False,
@@ -41,14 +43,14 @@ def run(
 ) -> None:
     """Answer one prompt."""
     files = file or []
+    is_taken = _NAMES_OF_INPUT.intersection([*files, sampling.schema, sampling.prediction])
+    piped = "" if is_taken else _piped(raw=prompting.raw)
     if prompt == "-" or (prompt is None and not files):
-        prompt = "" if sys.stdin.isatty() else _text_of(STANDARD_INPUT, raw=prompting.raw)
-        prompt = prompt if prompting.raw else prompt.strip()
-    elif STANDARD_INPUT not in files and _is_piped():
-        note("The text on standard input is left unread; --file - adds it to the prompt")
+        prompt, piped = piped if prompting.raw else piped.strip(), ""
     # The question comes last, so that several about one file share its cached prefix.
-    texts = [_text_of(path, raw=prompting.raw, named=len(files) > 1) for path in files]
-    text = "\n\n".join(filter(None, [*texts, prompt]))
+    named = len(files) + bool(piped) > 1
+    texts = [_text_of(path, raw=prompting.raw, named=named) for path in files]
+    text = "\n\n".join(filter(None, [*texts, piped, prompt]))
     if not text:
         raise ForetellError("the prompt is empty: give it as an argument or on standard input")
     options = sampling.options()
@@ -74,10 +76,11 @@ def _text_of(path: Path, *, raw: bool, named: bool = False) -> str:
     return f"{path}:\n{text}" if named and path != STANDARD_INPUT else text
 
 
-def _is_piped() -> bool:
-    """Whether standard input is a pipe or a file. Reading it could take a shell loop's lines."""
-    try:
-        mode = os.fstat(sys.stdin.fileno()).st_mode
-    except (OSError, AttributeError):  # it is closed
-        return False
-    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+def _piped(*, raw: bool) -> str:
+    """The text on standard input, unless that is a terminal or is closed."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    with suppress(OSError):  # not every stream can be polled
+        if not select.select([sys.stdin], [], [], _QUIET_SECONDS)[0]:
+            note("Waiting for standard input; </dev/null says that there is none")
+    return _text_of(STANDARD_INPUT, raw=raw)
