@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from huggingface_hub.utils.tqdm import tqdm
 
+from foretell.core.errors import AnswerError
 from foretell.core.results import Piece
 from foretell.distill.workspace import Workspace
 from foretell.engine.scheduler import Job
@@ -68,9 +69,14 @@ def _answer(
             while waiting and len(running) < EngineConfig.max_batch:
                 start(waiting.pop())
             job = news.get(timeout=seconds)
-            running[job][1].append(piece := runtime.scheduler.receive(job))
-            if piece.result:
-                yield _row(job, *running.pop(job))
+            line, pieces = running[job]
+            with suppress(AnswerError):  # a broken answer still shows what the target writes
+                pieces.append(runtime.scheduler.receive(job))
+                if not pieces[-1].result:
+                    continue
+            del running[job]
+            if pieces:
+                yield _row(job, line, pieces)
     runtime.scheduler.cancel(list(running))
     yield from (_row(job, line, pieces) for job, (line, pieces) in running.items() if pieces)
 
