@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import resource
 import shutil
 import tracemalloc
@@ -12,6 +13,8 @@ import pytest
 
 from foretell.batch.layouts import JsonLines, Spreadsheet
 from foretell.batch.output import Output
+from foretell.cli.flags import SamplingFlags
+from foretell.runtime.requests import RequestBuilder
 
 import tiny
 
@@ -22,9 +25,9 @@ def batch(command, target, tmp_path):
     rows[3], rows[5] = "{oops", json.dumps({"prompt": "x" * 600})
     (tmp_path / "in.jsonl").write_text("\n".join(rows))
 
-    def run(*flags, output="out.jsonl"):
+    def run(*flags, output="out.jsonl", raw=True):
         paths = [tmp_path / "in.jsonl", "-o", tmp_path / output]
-        return command("batch", *paths, "-m", target, "--raw", "--max-tokens", 5, *flags)
+        return command("batch", *paths, "-m", target, *["--raw"] * raw, "--max-tokens", 5, *flags)
 
     return run
 
@@ -181,7 +184,7 @@ def test_an_openai_batch_file_gives_an_openai_batch_result(batch, llm, tmp_path)
         {"custom_id": url, "method": "POST", "url": url, "body": b} for url, b in bodies.items()
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert "0 answered, 3 cut off, 1 failed" in batch().err
+    assert "0 answered, 3 cut off, 1 failed" in batch(raw=False).err
     results, expected = written(tmp_path / "out.jsonl"), llm.generate(chat, max_tokens=7).text
     assert [row["custom_id"] for row in results] == list(bodies)
     first, second, third = (row["response"]["body"] for row in results[:3])
@@ -190,8 +193,9 @@ def test_an_openai_batch_file_gives_an_openai_batch_result(batch, llm, tmp_path)
     assert openai.types.responses.Response(**third).output_text == expected
     assert (results[0]["error"], results[3]["response"]) == (None, None)
     assert "/v1/embeddings" in results[3]["error"]["message"]
-    batch(output="out.csv")
+    batch(output="out.csv", raw=False)
     assert [row["custom_id"] for row in cells(tmp_path / "out.csv")] == list(bodies)
+    assert "asks for 2 answers" in cells(tmp_path / "out.csv")[0]["error"]
 
 
 @pytest.mark.parametrize("cut", [0, 2, 40, 3000, 3001, -1, -3, None])
@@ -222,4 +226,121 @@ def test_a_spreadsheets_text_stays_text(tmp_path):
 
 def test_prompts_on_standard_input(command, target, tmp_path):
     flags = ["-", "-o", tmp_path / "out", "-m", target, "--max-tokens", 2]
-    assert "2 rows" in command("batch", *flags, stdin=b'id,prompt\n1,"a\nb"\n2,c\n').err
+    table = b'id,prompt\n1,"a\nb"\n2,c\n'
+    assert "give --format" in command("batch", *flags, stdin=table).err
+    assert "2 rows" in command("batch", *flags, "--format", "csv", stdin=table).err
+
+
+def write(tmp_path, *rows):
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def request(url, **body):
+    return {"custom_id": "c", "url": f"/v1/{url}", "body": body}
+
+
+CHAT = [{"role": "user", "content": "hi"}]
+CHATS = [
+    {"prompt": "hi"},
+    {"messages": CHAT},
+    request("chat/completions", messages=CHAT),
+    request("responses", input="hi"),
+    request("responses", input=CHAT),
+]
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """The prompt and the options of each request that is built, but the command's own check."""
+    built, build = [], RequestBuilder.build
+
+    def spy(builder, prompt, options, **more):
+        built.extend([(prompt, options)] * (prompt != [0]))
+        return build(builder, prompt, options, **more)
+
+    monkeypatch.setattr(RequestBuilder, "build", spy)
+    return built
+
+
+def test_every_flag_reaches_every_shape_of_row(batch, requests, tmp_path):
+    (tmp_path / "guess").write_text("guess")
+    (tmp_path / "schema").write_text('{"type": "integer"}')
+    given = {
+        "max_tokens": 3,
+        "temperature": 0.5,
+        "top_k": 9,
+        "top_p": 0.9,
+        "min_p": 0.1,
+        "seed": 2,
+        "repetition_penalty": 1.1,
+        "presence_penalty": 0.2,
+        "frequency_penalty": 0.3,
+        "stop": "!",
+        "logit_bias": '{"5": 1}',
+        "chat_template_kwargs": '{"a": 1}',
+        "schema": tmp_path / "schema",
+        "prediction": tmp_path / "guess",
+        "verify": "rejection",
+        "think_tokens": 4,
+    }
+    assert {*given, "ignore_eos", "think", "response_format"} == vars(SamplingFlags()).keys()
+    flags = [each for name, v in given.items() for each in (f"--{name.replace('_', '-')}", v)]
+    write(tmp_path, *CHATS)
+    batch(*flags, "--ignore-eos", "--system", "s", raw=False)
+    expected = SamplingFlags(**given | {"stop": ["!"], "ignore_eos": True}).options()
+    assert len(requests) == len(CHATS)
+    for prompt, options in requests:
+        assert {name: options[name] for name in expected} == expected
+        assert [(each["role"], each["content"]) for each in prompt] == [
+            ("system", "s"),
+            ("user", "hi"),
+        ]
+
+
+def test_a_rows_own_settings_come_before_the_flags_under_any_name(batch, requests, tmp_path):
+    own = {"max_completion_tokens": 2, "logit_bias": {"7": 1}, "chat_template_kwargs": {"b": 2}}
+    write(
+        tmp_path,
+        {"prompt": "hi", "system": "own", "repetition_penalty": 1.5, **own},
+        request("responses", input="hi", instructions="own", repeat_penalty=1.5, **own),
+        request("responses", input="hi") | {"system": "own", "repetition_penalty": 1.5, **own},
+    )
+    flags = ["--system", "s", "--repetition-penalty", 1.1, "--chat-template-kwargs", '{"a": 1}']
+    assert "Rows set their own chat_template_kwargs, " in batch(*flags, raw=False).err
+    names = ("max_tokens", "repetition_penalty", "logit_bias", "chat_template_kwargs")
+    assert [[prompt[0]["content"], *map(options.get, names)] for prompt, options in requests] == [
+        ["own", 2, 1.5, {7: 1}, {"a": 1, "b": 2}]
+    ] * 3
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({"messages": CHAT}, ["--raw"]),
+        ({"prompt": "hi", "system": "s"}, ["--raw"]),
+        (request("responses", input="hi"), ["--raw"]),
+        (request("completions", prompt="hi"), ["--system", "s"]),
+        (request("completions", prompt="hi"), ["--think"]),
+        ({"prompt": "hi"}, ["--chat-template-kwargs", '{"a": 1}', "--raw"]),
+    ],
+)
+def test_a_flag_that_cannot_reach_a_row_is_refused(batch, tmp_path, row, flags):
+    write(tmp_path, row)
+    ran = batch(*flags, raw=False)
+    assert (ran.status, flags[0] in ran.err, "line 1" in ran.err) == (1, True, True)
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_bad_row_keeps_its_id(batch, tmp_path):
+    unknown = request("embeddings", input="a") | {"id": "c"}
+    write(tmp_path, {"id": "a", "prompt": ""}, {"id": "b", "prompt": "x" * 600}, unknown)
+    batch(raw=False)
+    assert [(row["id"], bool(row["error"])) for row in written(tmp_path / "out.jsonl")] == [
+        (name, True) for name in "abc"
+    ]
+
+
+def test_an_output_that_cannot_be_resumed_or_written_is_refused(batch, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert "not a regular file" in batch(output="pipe").err
+    assert "JSON Lines or a .csv" in batch(output="out.xlsx").err

@@ -3,12 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from foretell.batch import openai
 from foretell.batch.layouts import kept_name
+from foretell.batch.settings import merged
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
 from foretell.engine.scheduler import Job
@@ -51,13 +52,18 @@ class Answerer:
     def _start(self, row: Row) -> _Started:
         runtime = self.runtime
         try:
+            options = merged(self.options, row.settings)
             if row.request:
-                reply = openai.read_request(runtime, *row.request, self.options, self.system)
+                reply = openai.read_request(runtime, row.request, options, self.system)
+                if len(reply.jobs) > 1 and not self.as_openai:
+                    raise ForetellError(
+                        f"it asks for {len(reply.jobs)} answers, and a row of a .csv holds one; "
+                        "write JSON Lines"
+                    )
                 started = _Started(reply.jobs, lambda: openai.wait_for(reply, whole=self.as_openai))
             elif row.error:
                 raise ForetellError(row.error)
             else:
-                options = cast(Options, {**self.options, **row.settings})
                 job = runtime.job(self.to_prompt(row.content), options)
                 started = _Started([job], lambda: as_dict(runtime.result(job)))
         except (ForetellError, ValidationError) as error:
@@ -67,7 +73,8 @@ class Answerer:
         return started
 
     def _finish(self, row: Row, started: _Started) -> dict[str, Any]:
-        own_id = f"batch_req_{row.line}" if row.request and self.as_openai else row.id
+        needs_id = row.id is None and row.request and self.as_openai
+        own_id = f"batch_req_{row.line}" if needs_id else row.id
         head = {"line": row.line, "id": own_id} | {kept_name(k): v for k, v in row.kept.items()}
         try:
             return head | started.wait()

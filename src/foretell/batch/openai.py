@@ -1,11 +1,11 @@
 """The rows of an OpenAI batch file. The server's own routes answer them, with no HTTP."""
 
 import json
-from typing import Any
 
+from foretell.batch.settings import merged
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
-from foretell.prompts.rows import as_prompt
+from foretell.prompts.rows import ApiRequest
 from foretell.runtime.runtime import Runtime
 from foretell.server.bodies import Body
 from foretell.server.encoding import Json, fragments
@@ -16,39 +16,49 @@ from foretell.server.routes import ROUTES
 from foretell.server.settings import Settings
 from foretell.settings.options import Options
 
-_URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_UNSET: tuple[object, ...] = (None, "", [])
+
+
+class _WithFlags(Body):
+    """A body under whose own options lie the command's."""
+
+    _flags: Options
+
+    def options(self) -> Options:
+        flags = self._flags.copy()
+        if self.response_format:  # even one that asks for plain text
+            flags.pop("response_format", None)
+        own = super().options().items()
+        return merged(flags, {k: v for k, v in own if k not in flags or v not in _UNSET})
+
+
+_BODIES: dict[str, type[_WithFlags]] = {
+    url: type(ROUTES[url][0].__name__, (_WithFlags, ROUTES[url][0]), {"__module__": __name__})
+    for url in ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+}
 
 
 def read_request(
-    runtime: Runtime, url: str, body: Json, options: Options, system: str | None
+    runtime: Runtime, request: ApiRequest, options: Options, system: str | None
 ) -> Reply:
     """`options` and `system` fill in what the body leaves out. Its `model` is ignored."""
-    if url not in _URLS:
-        raise ForetellError(f"a row's url must be one of {', '.join(_URLS)}, not {url}")
-    kind, route = ROUTES[url]
-    given: dict[str, Any] = {"max_tokens": body.get("max_output_tokens"), **body}
-    fields = {name: value for name, value in options.items() if name in Body.model_fields}
-    fields |= {name: value for name, value in given.items() if value is not None}
-    if (
-        isinstance(messages := body.get("messages"), list)
-        and messages
-        and isinstance(messages[0], dict)
-    ):
-        fields["messages"] = as_prompt(messages, raw=False, system=system)
-    settings = Settings(runtime.models.source.name, think=options.get("think"))
-    serving, checked = (
-        Serving(runtime, settings, Exchange()),
-        kind.model_validate(fields | {"stream": False}),
-    )
-    assert isinstance(checked, Body)
-    serving.warn(checked.warnings())
-    reply = route(serving, checked)
+    url = request.url
+    if url not in _BODIES:
+        raise ForetellError(f"a row's url must be one of {', '.join(_BODIES)}, not {url}")
+    if system is not None and request.is_chat and not request.has_system:
+        request = request.with_system(system)
+    given = {name: value for name, value in request.body.items() if value is not None}
+    body = _BODIES[url].model_validate(given | {"stream": False})
+    body._flags = options
+    serving = Serving(runtime, Settings(runtime.models.source.name), Exchange())
+    serving.warn(body.warnings())
+    reply = ROUTES[url][1](serving, body)
     assert isinstance(reply, Reply)
     return reply
 
 
 def wait_for(reply: Reply, *, whole: bool) -> Json:
-    """A row of an OpenAI batch result or, if not `whole`, the first choice as any other row's."""
+    """A row of an OpenAI batch result or, if not `whole`, its one choice as any other row's."""
     body = json.loads("".join(fragments(reply.wait())))
     if not whole:
         return as_dict(reply.results[0])

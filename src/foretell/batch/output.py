@@ -64,6 +64,8 @@ class Output:
         self._path = path
         self._layout = layout
         self.done = Outcomes()  # of the rows in the file
+        if path.exists() and not path.is_file():
+            raise ForetellError(f"{path} is not a regular file, which a job needs to be resumed")
         self._file = self._open(path)
         try:
             self._resume()

@@ -5,8 +5,9 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from foretell.core.errors import ForetellError
+from foretell.prompts.columns import Columns
 from foretell.prompts.files import ANY_COLUMNS, open_prompts
-from foretell.prompts.rows import Columns, Row, ToPrompt
+from foretell.prompts.rows import Row, ToPrompt
 from foretell.runtime.requests import RequestBuilder
 from foretell.settings.options import Options
 
@@ -30,8 +31,12 @@ _BUILT_IN = {
 }
 
 
-def load_cases(path: Path | None, limit: int | None, columns: Columns = ANY_COLUMNS) -> list[Row]:
+def load_cases(
+    path: Path | None, limit: int | None, columns: Columns = ANY_COLUMNS, format: str | None = None
+) -> list[Row]:
     if path is None:
+        if columns.chosen or format:
+            raise ForetellError("--column, --template and --format need --prompts")
         rows = (Row(line, text, task) for line, (task, text) in enumerate(_BUILT_IN.items(), 1))
         return spread(rows, limit)
 
@@ -40,7 +45,7 @@ def load_cases(path: Path | None, limit: int | None, columns: Columns = ANY_COLU
             raise ForetellError(f"{prompts.name}, line {row.line}: {row.error}")
         return row
 
-    with open_prompts(path, columns) as prompts:
+    with open_prompts(path, columns, format) as prompts:
         return spread(map(checked, prompts), limit)
 
 

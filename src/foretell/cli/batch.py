@@ -1,8 +1,7 @@
 """`foretell batch`."""
 
-from collections.abc import Iterator
+import os
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -12,25 +11,29 @@ from typer import Argument, Exit, Option
 from foretell.batch.answers import Answerer
 from foretell.batch.layouts import JsonLines, Spreadsheet, kept_name
 from foretell.batch.output import Outcome, Outcomes, Output, fingerprint
+from foretell.batch.survey import Survey, identity
 from foretell.cli.flags import (
     PROMPTS_HELP,
-    ColumnFlags,
     DraftFlag,
     DraftFlags,
+    FileFlags,
     MaxBatchFlag,
     ModelFlags,
     PromptFlags,
     RayFlags,
     SamplingFlags,
+    check_flags_reach,
     deciding,
 )
 from foretell.cli.terminal import note
 from foretell.cluster.workers import Answer, answer_on_cluster
 from foretell.core.errors import ForetellError
-from foretell.prompts.files import PromptFile, open_prompts
+from foretell.prompts.files import STANDARD_INPUT, WORKBOOKS, open_prompts
+from foretell.prompts.rows import Row
 from foretell.runtime.runtime import EngineConfig
 
 _PREFIX_BYTES = 1 << 30
+_UNWRITTEN = (".tsv", ".tab", ".parquet", *WORKBOOKS)
 
 
 def batch(
@@ -39,7 +42,7 @@ def batch(
     target: ModelFlags,
     drafting: DraftFlags,
     prompting: PromptFlags,
-    reading: ColumnFlags,
+    reading: FileFlags,
     sampling: SamplingFlags,
     spreading: RayFlags,
     draft: DraftFlag = "auto",
@@ -49,8 +52,11 @@ def batch(
 ) -> None:
     """Answer a file of prompts. After an interruption, the same command goes on."""
     options, is_table = sampling.options(), output.suffix.lower() == ".csv"
-    if output.exists() and prompts.exists() and output.samefile(prompts):
+    is_begun = os.path.isfile(output) and output.stat().st_size > 0
+    if is_begun and prompts.exists() and output.samefile(prompts):
         raise ForetellError("the output is the input; choose another")
+    if output == STANDARD_INPUT or (output.suffix.lower() in _UNWRITTEN and not is_begun):
+        raise ForetellError(f"the output must be a file of JSON Lines or a .csv, not {output}")
     cluster, placed = spreading.place(target)
     parts = drafting.parse([draft], placed)[0]
 
@@ -59,13 +65,18 @@ def batch(
         to_prompt = prompting.for_model(runtime)
         return Answerer(runtime, to_prompt, options, prompting.system, not is_table).answers
 
+    def check(row: Row) -> None:
+        if not is_begun:  # the fingerprint holds a job that has begun to its flags
+            check_flags_reach(row, prompting, options)
+
     names = [name.strip() for each in keep or () for name in each.split(",")]
-    with open_prompts(prompts, reading.columns(names)) as rows:
-        survey = _Survey(rows)
+    with open_prompts(prompts, reading.columns(names), reading.format) as rows:
+        survey = Survey(rows, check)
         jobs = {2: fingerprint(survey.read(), *deciding(target.by_content(), prompting, options))}
-        if not is_table and not names and output.exists():  # which a release may have begun
-            legacy = ((row.line, row.content, row.id) for row in rows)
-            jobs[1] = fingerprint(legacy, *deciding(target, prompting, options))
+        if not is_table and not names and is_begun:
+            jobs[1] = fingerprint(map(identity, rows), *deciding(target, prompting, options))
+        if survey.settings:
+            note(f"Rows set their own {', '.join(sorted(survey.settings))}")
         layout = Spreadsheet(jobs, [*map(kept_name, survey.kept)]) if is_table else JsonLines(jobs)
         with closing(Output(output, layout)) as file:
             found, left = len(file.done), (row for row in rows if row.line not in file.done)
@@ -75,30 +86,6 @@ def batch(
                     for answer in tqdm(answers, total=survey.count, initial=found, disable=None):
                         file.write(answer)
     _conclude(file.done, found, strict=strict)
-
-
-@dataclass
-class _Survey:
-    """A first pass over the input, so that a file that cannot be read costs no model's time."""
-
-    rows: PromptFile
-    count: int = 0
-    kept: dict[str, None] = field(default_factory=dict)  # the columns that answers will copy
-
-    def read(self) -> Iterator[object]:
-        """What decides each row's answer."""
-        problem, usable, seen = None, False, set[str]()
-        for row in self.rows:
-            self.count += 1
-            self.kept |= dict.fromkeys(row.kept)
-            seen |= {name for name, value in row.kept.items() if value is not None}
-            usable |= not row.error or bool(row.request)
-            problem = problem or (row.error and f"line {row.line}: {row.error}")
-            yield row.line, row.content, row.id, row.settings, row.kept, row.request
-        if not usable:
-            raise ForetellError(f"{self.rows.name} has no row that can be answered; {problem}")
-        if absent := self.kept.keys() - seen:
-            raise ForetellError(f"no row of {self.rows.name} has the column {min(absent)} to keep")
 
 
 def _conclude(done: Outcomes, found: int, *, strict: bool) -> None:

@@ -18,12 +18,13 @@ from foretell.bench.verdict import verdict
 from foretell.cli.flags import (
     DRAFT_HELP,
     PROMPTS_HELP,
-    ColumnFlags,
     DraftFlags,
+    FileFlags,
     JsonFlag,
     ModelFlags,
     PromptFlags,
     SamplingFlags,
+    check_flags_reach,
 )
 from foretell.cli.terminal import figure, print_table, visible
 from foretell.settings.options import Options
@@ -45,7 +46,7 @@ def bench(
     target: ModelFlags,
     drafting: DraftFlags,
     prompting: PromptFlags,
-    reading: ColumnFlags,
+    reading: FileFlags,
     sampling: SamplingFlags,
     draft: Annotated[list[str] | None, Option(help=f"{DRAFT_HELP} Repeat to compare.")] = None,
     prompts: Annotated[Path | None, Option(help=PROMPTS_HELP)] = None,
@@ -55,12 +56,14 @@ def bench(
     plot: Annotated[Path | None, Option(help="Draw a chart to this image file.")] = None,
 ) -> None:
     """Compare drafters with plain decoding. Greedy, with 96 new tokens, unless flags say more."""
-    rows = load_cases(prompts, limit, reading.columns())
+    rows = load_cases(prompts, limit, reading.columns(), reading.format)
     if plot:
         reports.check_plot(plot)
     names = draft or ["auto"]
     drafts = dict(zip(names, drafting.parse(names, target), strict=True))
     options: Options = {**_DEFAULTS, **sampling.options()}
+    for row in rows:
+        check_flags_reach(row, prompting, options)
     runtime = target.load(None)
     with closing(runtime.scheduler):
         report = compare(runtime, drafts, rows, prompting.for_model(runtime), options)

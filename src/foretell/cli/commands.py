@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 # These come first in a command's help, whichever group they belong to.
 _EVERYDAY = (
-    *("model", "output", "prompts", "file", "column", "template", "system", "max_tokens"),
+    *("model", "output", "prompts", "file", "format", "column", "template", "system", "max_tokens"),
     *("temperature", "think", "schema", "draft", "as_json", "host", "port", "api_key", "minutes"),
     "help",
 )

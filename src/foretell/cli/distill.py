@@ -8,15 +8,17 @@ from typing import Annotated
 from typer import Option
 
 from foretell.batch.output import fingerprint
+from foretell.batch.survey import identity
 from foretell.bench.cases import load_cases
 from foretell.checkpoints.draft_record import DraftRecord
 from foretell.cli.flags import (
     PROMPTS_HELP,
-    ColumnFlags,
     DraftFlags,
+    FileFlags,
     ModelFlags,
     PromptFlags,
     SamplingFlags,
+    check_flags_reach,
     deciding,
 )
 from foretell.cli.terminal import print_table
@@ -38,7 +40,7 @@ def distill(
     target: ModelFlags,
     drafting: DraftFlags,
     prompting: PromptFlags,
-    reading: ColumnFlags,
+    reading: FileFlags,
     sampling: SamplingFlags,
     draft: Annotated[str, Option(help="auto, self, a hub id or a folder.")] = "auto",
     minutes: Annotated[float, Option(min=0, help="For the whole job.")] = 30,
@@ -47,19 +49,18 @@ def distill(
     """Train an adapter with which a draft guesses the target's answers more often."""
     if not importlib.util.find_spec("peft"):
         raise ForetellError('training is an extra: pip install "foretell[train]"')
-    rows, chosen = (
-        load_cases(prompts, limit, reading.columns()),
-        _one_model(drafting, draft, target),
-    )
+    rows = load_cases(prompts, limit, reading.columns(), reading.format)
+    chosen = _one_model(drafting, draft, target)
     if len(rows) < 2:
         raise ForetellError(f"{prompts} needs at least two prompts, since one is set aside")
 
     options = sampling.options()
+    if not any(output.glob("*")):  # the fingerprint holds a job that has begun to its flags
+        for row in rows:
+            check_flags_reach(row, prompting, options)
     choice = [chosen.name, chosen.adapter, chosen.exit_layer, chosen.skip_layers, chosen.gamma]
     plan = job.Plan(
-        fingerprint(
-            [(r.line, r.content, r.id) for r in rows], *deciding(target, prompting, options), choice
-        ),
+        fingerprint(map(identity, rows), *deciding(target, prompting, options), choice),
         target.model,
         target.revision,
         lambda: target.load("lookup", EngineConfig(cache_bytes=_PREFIX_BYTES)),

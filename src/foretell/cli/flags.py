@@ -17,8 +17,10 @@ from foretell.checkpoints.gguf.checkpoint import find_model
 from foretell.cli.terminal import note
 from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained
-from foretell.prompts.files import read_text
-from foretell.prompts.rows import Columns, ToPrompt, as_prompt
+from foretell.prompts.columns import Columns
+from foretell.prompts.files import FORMATS, read_text
+from foretell.prompts.rows import Row, ToPrompt, as_prompt
+from foretell.prompts.schema_files import read_schema
 from foretell.runtime.downloads import automatic_draft
 from foretell.runtime.models import load_models
 from foretell.runtime.runtime import EngineConfig, Runtime
@@ -31,7 +33,8 @@ DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
 DraftFlag = Annotated[str, Option(help=DRAFT_HELP)]
 MaxBatchFlag = Annotated[int, Option(min=1, max=1024, help="Requests in one pass.")]
 ThinkFlag = Annotated[bool | None, Option(help="Reason first. By default the template decides.")]
-PROMPTS_HELP = "Text, JSON Lines, JSON, CSV, TSV or Parquet; - is standard input."
+PROMPTS_HELP = "A .txt, .jsonl, .json, .csv, .tsv or .parquet file; - is standard input."
+_FORMAT_HELP = f"{', '.join(FORMATS)}. By default the suffix says."
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -130,9 +133,10 @@ class PromptFlags:
 
 
 @dataclass(frozen=True)
-class ColumnFlags:
-    heading: ClassVar = "Columns"
+class FileFlags:
+    heading: ClassVar = "The file of prompts"
 
+    format: Annotated[str | None, Option(help=_FORMAT_HELP)] = None
     column: Annotated[str | None, Option(help="The column that holds the prompts.")] = None
     template: Annotated[str | None, Option(help='Such as "Classify: {text}".')] = None
 
@@ -178,10 +182,27 @@ class SamplingFlags:
         if options.pop("schema", None) and self.schema:
             if self.response_format:
                 raise ForetellError("give --schema or --response-format, not both")
-            options["response_format"] = schema_format(read_text(self.schema))
+            options["response_format"] = schema_format(read_schema(self.schema))
         if self.prediction:
             options["prediction"] = read_text(self.prediction)
         return cast(Options, options)
+
+
+def check_flags_reach(row: Row, prompting: PromptFlags, options: Options) -> None:
+    """Refuses a flag that a row of this shape could not obey."""
+    if row.error and not row.request:
+        return
+    is_text = not row.request.is_chat if row.request else isinstance(row.content, str)
+    if prompting.raw and not is_text:
+        raise ForetellError(f"--raw continues a text, and line {row.line} is a chat")
+    template_flags = {
+        "--system": prompting.system is not None,
+        "--think": options.get("think"),
+        "--chat-template-kwargs": options.get("chat_template_kwargs"),
+    }
+    is_raw = is_text if row.request else prompting.raw
+    if is_raw and (flag := next(filter(template_flags.get, template_flags), None)):
+        raise ForetellError(f"{flag} needs a chat template, and line {row.line} is run raw")
 
 
 def deciding(target: ModelFlags, prompting: PromptFlags, options: Options) -> list[object]:

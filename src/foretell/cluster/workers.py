@@ -8,7 +8,7 @@ from typing import Any
 
 from foretell.cluster.session import Cluster
 from foretell.core.errors import explained
-from foretell.prompts.rows import Row
+from foretell.prompts.rows import ApiRequest, Row
 
 Answer = Callable[[Iterable[Row]], Generator[dict[str, Any], None, None]]
 
@@ -22,8 +22,13 @@ class _Worker:
         self._answer = start()
 
     def __call__(self, block: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:
-        rows = (Row(**json.loads(row)) for row in block["item"])
+        rows = map(_decoded, block["item"])
         return {"item": [json.dumps(answer) for answer in self._answer(rows)]}
+
+
+def _decoded(text: str) -> Row:
+    fields = json.loads(text)
+    return Row(**fields | {"request": fields["request"] and ApiRequest(*fields["request"])})
 
 
 def answer_on_cluster(

@@ -7,29 +7,35 @@ from itertools import count
 from typing import TextIO
 
 from foretell.core.errors import ForetellError
+from foretell.prompts.columns import Unreadable
+from foretell.prompts.lines import read_lines
 
 _PIECE_CHARACTERS = 1 << 16
 _MOST_ROW_CHARACTERS = 1 << 25
 _BETWEEN = re.compile(r"[\s,]*")
+_ARRAY_AS_A_ROW = re.compile(r".*\]\s*\n\s*[^\s\],]")  # it ends with its line, and more follows
+_INDENTED_OBJECT = re.compile(r'\{\s*\n\s*"')
 
 
-def read_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    stripped = (line.lstrip("\ufeff").strip() for line in lines)  # joined files repeat the mark
-    return ((number, line) for number, line in enumerate(stripped, 1) if line)
+def read_json(file: TextIO) -> Iterator[tuple[int, object]]:
+    """Tools write an array, or a value on each line, under either suffix. The syntax says which."""
+    start = file.read(_PIECE_CHARACTERS).lstrip()
+    file.seek(0)
+    is_array = start.startswith("[") and not _ARRAY_AS_A_ROW.match(start)
+    return _values(file) if is_array or _INDENTED_OBJECT.match(start) else _json_lines(file)
 
 
-def read_json_lines(lines: Iterable[str]) -> Iterator[tuple[int, object]]:
-    """A line that is not JSON gives a ValueError in place of its value."""
+def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, object]]:
     for number, line in read_lines(lines):
         try:
             yield number, json.loads(line)
         except json.JSONDecodeError as error:
-            yield number, ValueError(f"not one JSON object ({error.msg}, column {error.colno})")
+            yield number, Unreadable(f"not one JSON object ({error.msg}, column {error.colno})")
         except (ValueError, RecursionError) as error:
-            yield number, ValueError(str(error))
+            yield number, Unreadable(str(error))
 
 
-def read_json_values(file: TextIO) -> Iterator[tuple[int, object]]:
+def _values(file: TextIO) -> Iterator[tuple[int, object]]:
     """The items of an array, or objects that follow one another, numbered from 1."""
     decoder, text, lines_before = json.JSONDecoder(), file.read(_PIECE_CHARACTERS), 0
     is_array = text.lstrip().startswith("[")

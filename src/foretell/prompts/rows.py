@@ -4,21 +4,52 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from foretell.prompts.tables import column_key
+from foretell.prompts.columns import PROMPT_COLUMNS, Columns, Unreadable, column_key
 from foretell.text.tokenizer import Message, Prompt
 
-PROMPT_COLUMNS = ("messages", "prompt", "question", "turns", "conversations", "instruction")
-_COUNTS = ("max_tokens", "seed", "top_k")
-_NUMBERS = (*_COUNTS, "temperature", "top_p", "min_p")
-_STRUCTURES = ("stop", "response_format", "tools", "tool_choice")
+_COUNTS = ("max_tokens", "max_completion_tokens", "seed", "top_k")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_NUMBERS = (*_COUNTS, "temperature", "top_p", "min_p", *_PENALTIES)
+_STRUCTURES = (
+    *("stop", "logit_bias", "response_format", "chat_template_kwargs"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
+)
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 
 Content = str | list[Message]
 ToPrompt = Callable[[Content], Prompt]
+
+
+class ApiRequest(NamedTuple):
+    """A row of an OpenAI batch file."""
+
+    url: str
+    body: dict[str, Any]
+
+    @property
+    def is_chat(self) -> bool:
+        return self.url != "/v1/completions"
+
+    @property
+    def has_system(self) -> bool:
+        match self.body.get("messages", self.body.get("input")):
+            case [{"role": "system"}, *_]:
+                return True
+        return bool(self.body.get("instructions"))
+
+    def with_system(self, system: str) -> "ApiRequest":
+        """It goes before any that the body has."""
+        if not self.is_chat:
+            raise ValueError(f"{self.url} has no system prompt")
+        if isinstance(messages := self.body.get("messages"), list):
+            added: dict[str, Any] = {"messages": _with_system(messages, system)}
+        else:
+            own = self.body.get("instructions")
+            added = {"instructions": f"{system}\n\n{own}" if own else system}
+        return self._replace(body=self.body | added)
 
 
 @dataclass(frozen=True)
@@ -28,24 +59,9 @@ class Row:
     task: str | None = None
     id: object = None
     error: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)  # its own, for `generate`
+    settings: Mapping[str, Any] = field(default_factory=dict)  # its own, as JSON holds them
     kept: Mapping[str, object] = field(default_factory=dict)  # columns to copy to its answer
-    request: tuple[str, dict[str, Any]] | None = None  # in an OpenAI batch file: its URL and body
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Which of a file's columns the user asked for. Their case does not matter."""
-
-    prompt: str | None = None
-    template: str | None = None
-    keep: tuple[str, ...] = ()
-
-    @property
-    def chosen(self) -> list[str]:
-        """Those that make the prompt."""
-        names = filter(None, _PLACEHOLDER.findall(self.template or ""))
-        return [column_key(name) for name in ([self.prompt] if self.prompt else names)]
+    request: ApiRequest | None = None
 
 
 def as_prompt(content: Content, *, raw: bool, system: str | None = None) -> Prompt:
@@ -56,13 +72,13 @@ def as_prompt(content: Content, *, raw: bool, system: str | None = None) -> Prom
         content = [{"role": "user", "content": content}]
     if system is None or content[0].get("role") == "system":
         return content
-    return [{"role": "system", "content": system}, *content]
+    return _with_system(content, system)
 
 
 def make_row(line: int, record: object, columns: Columns) -> Row:
-    """A record is an object, a text, or the ValueError that it could not be read for."""
-    if isinstance(record, ValueError):
-        return Row(line, "", error=str(record))
+    """A record is an object, a text, or Unreadable."""
+    if isinstance(record, Unreadable):
+        return Row(line, "", id=record.id, error=record.problem)
     if isinstance(record, str):
         record = {"prompt": record, "text": record}
     given = record if isinstance(record, dict) else {}
@@ -70,27 +86,31 @@ def make_row(line: int, record: object, columns: Columns) -> Row:
     kept = {name: fields.get(column_key(name)) for name in columns.keep}
     if fields.get("custom_id") not in (None, ""):
         kept["custom_id"] = fields["custom_id"]
-    body, request = fields.get("body"), None
-    if isinstance(body, dict) and not columns.chosen and fields.keys() & {"custom_id", "url"}:
-        request = (str(fields.get("url") or "/v1/chat/completions"), body)
+    task = fields.get("category") or fields.get("task")
+    own_id = fields.get("id", fields.get("question_id"))
+    row = Row(line, "", str(task) if task else None, own_id, kept=kept)
+
+    # A column that the prompt is made of is data, whatever its name.
+    chosen = columns.chosen
+    others = {name: value for name, value in fields.items() if name not in chosen}
+    system, body = others.get("system"), fields.get("body")
     try:
-        content = _content(
-            {"prompt": body.get("input"), **body} if request and body else fields, columns
-        )
+        if isinstance(body, dict) and not chosen and fields.keys() & {"custom_id", "url"}:
+            request = ApiRequest(str(fields.get("url") or "/v1/chat/completions"), body)
+            row = replace(row, request=request.with_system(system) if system else request)
+            fields = {"prompt": body.get("input"), **body}
+        content = _content(fields, columns)
     except ValueError as error:
-        return Row(line, "", error=str(error), kept=kept, request=request)
-    task, own_id = (
-        fields.get("category") or fields.get("task"),
-        fields.get("id", fields.get("question_id")),
-    )
-    return Row(
-        line, content, str(task) if task else None, own_id, None, _settings(fields), kept, request
-    )
+        return replace(row, error=str(error), settings=_settings(others) if row.request else {})
+    if system:
+        turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        content = _with_system(turns, system)
+    return replace(row, content=content, settings=_settings(others))
 
 
 def _content(fields: Mapping[str, Any], columns: Columns) -> Content:
     if columns.template:
-        return _filled(columns.template, fields)
+        return columns.filled(fields)
     names = columns.chosen or PROMPT_COLUMNS
     name = next((each for each in names if fields.get(each) is not None), None)
     if name is None:
@@ -99,40 +119,18 @@ def _content(fields: Mapping[str, Any], columns: Columns) -> Content:
     value = fields[name]
     match name, _decoded(value) if name in ("messages", "turns", "conversations") else value:
         case _, [{"from": _}, *_] as turns:
-            return _with_system(_from_sharegpt(turns), fields)
+            return _from_sharegpt(turns)
         case "conversations", [dict(), *_] as messages:
-            return _with_system(_up_to_the_answer(messages), fields)
+            return _up_to_the_answer(messages)
         case _, [dict(), *_] as messages:
             return list(messages)
         case "turns", [str(text), *_] if text:
             return text
         case "instruction", str(text) if text:
-            text = f"{text}\n\n{fields['input']}" if fields.get("input") else text
-            return (
-                _with_system([{"role": "user", "content": text}], fields)
-                if fields.get("system")
-                else text
-            )
+            return f"{text}\n\n{fields['input']}" if fields.get("input") else text
         case _, str(text) if text and (columns.prompt or name in ("prompt", "question")):
             return text
     raise ValueError(f"{name} is empty or of the wrong type")
-
-
-def _filled(template: str, fields: Mapping[str, Any]) -> str:
-    def value(match: re.Match[str]) -> str:
-        if not match[1]:
-            return match[0][0]
-        if column_key(match[1]) not in fields:
-            raise ValueError(f"--template names {match[1]}, and this row has {', '.join(fields)}")
-        own = fields[column_key(match[1])]
-        is_structure = isinstance(own, list | dict)
-        return (
-            json.dumps(own, ensure_ascii=False, default=str)
-            if is_structure
-            else str("" if own is None else own)
-        )
-
-    return _PLACEHOLDER.sub(value, template)
 
 
 def _from_sharegpt(turns: list[Any]) -> list[Message]:
@@ -153,10 +151,10 @@ def _up_to_the_answer(messages: list[Any]) -> list[Message]:
     return messages
 
 
-def _with_system(messages: list[Message], fields: Mapping[str, Any]) -> list[Message]:
-    if not fields.get("system") or messages[0].get("role") == "system":
-        return messages
-    return [{"role": "system", "content": fields["system"]}, *messages]
+def _with_system(messages: list[Any], system: object) -> list[Message]:
+    """Data sets often have it both in a column and as the first message."""
+    message = {"role": "system", "content": system}
+    return messages if messages[:1] == [message] else [message, *messages]
 
 
 def _decoded(value: object) -> Any:
@@ -180,7 +178,10 @@ def _number(name: str, value: object) -> object:
 
 def _settings(fields: Mapping[str, Any]) -> dict[str, Any]:
     given = (name for name in (*_NUMBERS, *_STRUCTURES) if fields.get(name) not in (None, ""))
-    return {
+    settings = {
         name: _number(name, fields[name]) if name in _NUMBERS else _decoded(fields[name])
         for name in given
     }
+    if "max_completion_tokens" in settings:
+        settings["max_tokens"] = settings.pop("max_completion_tokens")
+    return settings
