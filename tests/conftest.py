@@ -24,6 +24,8 @@ from foretell.server.settings import Settings
 import fakes
 import tiny
 
+pytest_plugins = ["published"]
+
 transformers.logging.disable_progress_bar()
 
 
