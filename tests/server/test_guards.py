@@ -139,7 +139,9 @@ def connect(url, data):
 def posting(body):
     data = json.dumps(body).encode()
     return (
-        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(data) + data
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+        % len(data)
+        + data
     )
 
 

@@ -10,8 +10,10 @@ from typer import Option
 from foretell.cli.flags import DraftFlag, DraftFlags, MaxBatchFlag, ModelFlags, RayFlags, ThinkFlag
 from foretell.cli.terminal import log_notes, note
 from foretell.cluster.replicas import serve_replicas
+from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
 from foretell.runtime.runtime import EngineConfig
+from foretell.server.hosts import ANY_HOST, host_name
 from foretell.server.settings import GRACE_SECONDS, Settings
 
 
@@ -25,11 +27,14 @@ def serve(
     served_model_name: Annotated[str | None, Option(help="What clients call the model.")] = None,
     api_key: Annotated[str | None, Option(envvar="FORETELL_API_KEY", help="Require it.")] = None,
     allow_origin: Annotated[list[str] | None, Option(help="A web origin; repeatable.")] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(help="A name that clients or a proxy use for it; repeatable.")
+    ] = None,
     max_batch: MaxBatchFlag = EngineConfig.max_batch,
     max_queue: Annotated[int, Option(min=1, help="Running and waiting.")] = Settings.max_queue,
     prefix_cache_mb: Annotated[int, Option(min=0, help="For each model.")] = 2048,
     share: Annotated[
-        bool | None, Option(help="Reuse other requests' prefixes and outputs. On for loopback.")
+        bool | None, Option(help="Reuse a client's prefixes and outputs. On for loopback.")
     ] = None,
     client_timeout: Annotated[
         float, Option(min=0.1, help="Seconds that a client may stall.")
@@ -46,6 +51,7 @@ def serve(
 
     if api_key == "":
         raise ForetellError("--api-key is empty")
+    allowed = list(map(_allowed_host, allow_host or ()))
     cluster, target = spreading.place(target)
     with explained(f"cannot listen on {host}, port {port}"):  # before the wait for a model
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -62,7 +68,9 @@ def serve(
         )
         name = served_model_name or target.model
         origins, inline = tuple(allow_origin or ()), reasoning == "inline"
-        settings = Settings(name, api_key, origins, max_queue, client_timeout, think, inline)
+        # On another address, it cannot know the names by which it is reached.
+        hosts = (host.lower(), *allowed) if is_local or allowed else (ANY_HOST,)
+        settings = Settings(name, api_key, origins, max_queue, client_timeout, think, inline, hosts)
 
         def announce() -> None:
             authority = f"[{address}]" if ":" in address else address
@@ -80,3 +88,9 @@ def serve(
         announce()
         with closing(runtime.scheduler):
             new_server(create_app(runtime, settings), settings).run([listener])
+
+
+def _allowed_host(given: str) -> str:
+    if name := ANY_HOST if given == ANY_HOST else host_name(given):
+        return name
+    raise checks.refusal("--allow-host", "a name such as llm.example.org, with no scheme", given)

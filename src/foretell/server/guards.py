@@ -1,6 +1,7 @@
 """What a request must pass before its body is read, and the limits on its size and pace."""
 
 import asyncio
+import reprlib
 import secrets
 
 from starlette.datastructures import Headers
@@ -8,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foretell.server.errors import error_response
+from foretell.server.hosts import is_allowed
 from foretell.server.settings import MOST_BODY_BYTES, Settings
 
 
@@ -46,16 +48,28 @@ class Guards:
 
     def _refusal(self, scope: Scope) -> HTTPException | None:
         headers, settings = Headers(scope=scope), self._settings
-        # Refusing, and not only withholding CORS headers, also stops a page that rebinds its name.
+        is_guarded = scope["path"] != "/health"
+        # Only HTTP/1.0 may send no Host, and no browser speaks it.
+        if is_guarded and not is_allowed(headers.get("host", "localhost"), settings.hosts):
+            name = reprlib.repr(headers["host"])
+            return HTTPException(403, f"the Host {name} is not allowed; see --allow-host")
+        # Withholding CORS headers would not do: a page could still start work that it cannot read.
         if "origin" in headers and not {"*", headers["origin"]} & {*settings.origins}:
             return HTTPException(403, "this origin is not allowed; see --allow-origin")
-        if settings.api_key and scope["path"] != "/health":
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            keys = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if is_guarded and settings.api_key:
             right = settings.api_key.encode()
-            if not any(secrets.compare_digest(each.encode("latin-1"), right) for each in keys):
+            keys = (key.encode("latin-1") for key in credentials(headers))
+            if not any(secrets.compare_digest(key, right) for key in keys):
                 return HTTPException(401, "the API key is missing or wrong")
         return _too_large() if int(headers.get("content-length", 0)) > MOST_BODY_BYTES else None
+
+
+def credentials(headers: Headers) -> list[str]:
+    """What a client says it is known by. A key is the same in either header."""
+    authorization = headers.get("authorization", "")
+    scheme, _, token = authorization.partition(" ")
+    given = {token if scheme.lower() == "bearer" else authorization, headers.get("x-api-key", "")}
+    return sorted(given - {""})
 
 
 def _too_large() -> HTTPException:

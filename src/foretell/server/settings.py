@@ -20,3 +20,4 @@ class Settings:
     client_timeout: float = 60  # seconds for a body to arrive, or for a reply to move on
     think: bool | int | None = None  # for requests that do not say
     inline_reasoning: bool = False
+    hosts: tuple[str, ...] = ()  # names that it answers to besides loopback's; "*" is any
