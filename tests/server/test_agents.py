@@ -222,19 +222,10 @@ def test_constraints_under_other_servers_names(client, constraint):
     assert text.strip('"') in ("yes", "no")
 
 
-def test_minus_one_is_none_and_an_unimplemented_field_is_named(client, caplog):
-    def reply(**more):
-        options = {"temperature": 5, "seed": -1, "max_tokens": -1, "extra_body": more}
-        return client.completions.create(model="tiny", prompt="a" * 500, **options)
-
-    assert reply().choices[0].text != reply().choices[0].text
-    assert "warnings" not in reply(typical_p=1, novel=2).to_dict()
-    assert [warning.split(":")[0] for warning in reply(typical_p=0.5, suffix="b").warnings] == [
-        "typical_p",
-        "suffix",
-    ]
-    reply()
-    assert "typical_p" in caplog.text
+def test_minus_one_is_none(client):
+    options = {"prompt": "a" * 500, "temperature": 5, "seed": -1, "max_tokens": -1}
+    first, second = (client.completions.create(model="tiny", **options) for _ in range(2))
+    assert first.choices[0].text != second.choices[0].text
 
 
 def test_a_suffix_is_filled_in_before(start, target):

@@ -23,7 +23,7 @@ from foretell.server.bodies import Body, Named
 from foretell.server.encoding import Json, json_response
 from foretell.server.errors import error_response
 from foretell.server.exchange import Exchange, Exchanges
-from foretell.server.guards import Guards
+from foretell.server.guards import Guards, credentials
 from foretell.server.metrics import Metrics
 from foretell.server.replies import LEAD, Reply, Serving
 from foretell.server.routes import ROUTES
@@ -71,13 +71,14 @@ class Service:
     async def _answer(self, request: Request) -> Response:
         exchange = Exchange.of(request)
         kind, route = ROUTES[request.scope["route"].path]
-        serving = Serving(self._runtime, self._settings, exchange)
+        keys = credentials(request.headers)
 
         def read(data: bytes) -> tuple[bool, Reply | Json]:
             with explained("the body is not JSON"):
                 fields = json.loads(data)
             body = kind.model_validate(fields)
             self._check_model(body.model or self._settings.name)
+            serving = Serving(self._runtime, self._settings, exchange, body.scope(keys))
             serving.warn(body.warnings() if isinstance(body, Body) else {})
             return isinstance(body, Body) and bool(body.stream), route(serving, body)
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from foretell.core.results import PartKind, Piece
 from foretell.engine.scheduler import Job
@@ -16,10 +16,22 @@ class Block:
     kind: PartKind
     name: str = ""  # of a call, as is the id
     id: str = ""
-    text: str = ""  # a call's arguments
+    pieces: list[str] = field(default_factory=list)
+    is_cut: bool = False  # by the limit on tokens
+
+    @property
+    def text(self) -> str:
+        """Of a call, its arguments."""
+        return "".join(self.pieces)
+
+    @property
+    def is_cut_call(self) -> bool:
+        return self.is_cut and self.kind == "call"
 
 
 class BlocksReply(Reply):
+    """Agents run a call as soon as its block is closed, so one that is cut off never is."""
+
     def __init__(self, serving: Serving, job: Job) -> None:
         super().__init__(serving, [job])
         self.blocks: list[Block] = []
@@ -41,12 +53,13 @@ class BlocksReply(Reply):
                 name, text, unsent = (text, "", "") if kind == "call" else ("", text, "")
                 self.blocks.append(Block(len(self.blocks), kind, name, call_id))
                 yield from self.opened(self.blocks[-1])
-            self.blocks[-1].text += text
+            self.blocks[-1].pieces.append(text)
             unsent += text
         if piece.result and not self.blocks:  # clients expect at least an empty text
             self.blocks.append(Block(0, "content"))
             yield from self.opened(self.blocks[0])
         if piece.result:
+            self.blocks[-1].is_cut = piece.result.finish_reason == "length"
             yield from self._close(unsent)
         elif unsent:
             yield self.added(self.blocks[-1], unsent)
@@ -57,5 +70,5 @@ class BlocksReply(Reply):
     def _close(self, unsent: str) -> Iterator[Json]:
         if unsent:
             yield self.added(self.blocks[-1], unsent)
-        if self.blocks:
+        if self.blocks and not self.blocks[-1].is_cut_call:
             yield from self.closed(self.blocks[-1])

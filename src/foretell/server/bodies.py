@@ -1,14 +1,16 @@
 """What the bodies of all the routes that generate have in common."""
 
+import hashlib
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar, cast
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from foretell.core.errors import ForetellError, explained
 from foretell.server.encoding import Json
 from foretell.server.settings import MOST_STOP_CHARACTERS, MOST_STOPS
+from foretell.server.unimplemented import NEUTRALS, Neutrals, refuse_unimplemented
 from foretell.settings.options import Options
 
 _Item = TypeVar("_Item")
@@ -16,51 +18,65 @@ _Item = TypeVar("_Item")
 # Validation stops at the first bad item: a list of a million would make as many errors.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=MOST_STOP_CHARACTERS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-# Fields of other servers that would change the answer, and the values at which they would not.
-_UNIMPLEMENTED: Mapping[str, tuple[object, ...]] = {
-    **dict.fromkeys(("best_of", "length_penalty", "tfs_z", "typical_p"), (1,)),
-    **dict.fromkeys(("dry_multiplier", "dynatemp_range", "min_tokens", "mirostat"), (0,)),
-    **dict.fromkeys(("smoothing_factor", "top_a", "xtc_probability"), (0,)),
-    **dict.fromkeys(("include_stop_str_in_output", "use_beam_search"), (False,)),
-    **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "lora", "mcp_servers"), ([],)),
-    **dict.fromkeys(("audio", "chat_template", "guided_whitespace_pattern"), ()),
-    **dict.fromkeys(("truncate_prompt_tokens", "web_search_options"), ()),
-    "modalities": (["text"],),
-    "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
-    "top_n_sigma": (-1, 0),
-    "truncation": ("disabled",),
-    "verbosity": ("medium",),
+_ALIASES = {
+    "max_output_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "stop_sequences": "stop",
+    "repeat_penalty": "repetition_penalty",
+    "json_schema": "guided_json",
+    "grammar": "guided_grammar",
+}
+_TEXT_CONSTRAINTS = ("regex", "choice", "grammar")
+_STRUCTURE_NEUTRALS: Neutrals = {
+    **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
+    **dict.fromkeys(("structural_tag", "whitespace_pattern"), ()),
 }
 
 
-def _either(*names: str) -> Any:
-    return Field(None, validation_alias=AliasChoices(*names))
+def canonical(fields: Json) -> Json:
+    """A body without its nulls, and with one name for each setting."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    for alias, name in _ALIASES.items():
+        if (value := given.pop(alias, None)) in (None, "", []):
+            continue
+        if given.get(name) not in (None, "", [], value):
+            raise ForetellError(f"{name} and {alias} are one setting, but have different values")
+        given[name] = value
+    return given
 
 
 class Named(BaseModel):
     model: str | None = None
 
+    def scope(self, credentials: Sequence[str]) -> bytes:
+        """Requests share caches only if it is equal. A digest, so that they hold no key."""
+        identity = json.dumps([credentials, self._labels()], sort_keys=True)
+        return hashlib.sha256(identity.encode()).digest()
+
+    def _labels(self) -> list[object]:
+        """By which clients with one credential tell themselves apart."""
+        names = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+        return [(self.model_extra or {}).get(name) for name in names]
+
 
 class Body(Named):
-    """Other fields are ignored, with a warning for those that are known to matter."""
+    """Of other fields, those that are known to change the answer are refused."""
 
     model_config = ConfigDict(extra="allow")
 
     stream: bool | None = None
-    max_tokens: int | None = _either("max_tokens", "max_output_tokens", "n_predict")
+    max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    stop: Stop | Annotated[Many[Stop], Field(max_length=MOST_STOPS)] | None = _either(
-        "stop", "stop_sequences"
-    )
+    stop: Stop | Annotated[Many[Stop], Field(max_length=MOST_STOPS)] | None = None
     draft: Literal["auto", "none"] = "auto"  # never a name: a request cannot load anything
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
-    repetition_penalty: float | None = _either("repetition_penalty", "repeat_penalty")
+    repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
@@ -69,10 +85,23 @@ class Body(Named):
     response_format: Json | None = None
     # Constraints, under vLLM's and llama.cpp's names.
     structured_outputs: Json | None = None
-    guided_json: Json | str | None = _either("guided_json", "json_schema")
+    guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: Many[str] | None = None
-    guided_grammar: str | None = _either("guided_grammar", "grammar")
+    guided_grammar: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _renamed(cls, fields: Any) -> Any:
+        return canonical(fields) if isinstance(fields, dict) else fields
+
+    @model_validator(mode="after")
+    def _implemented(self) -> Self:
+        refuse_unimplemented(self.model_extra or {}, self._neutrals())
+        refuse_unimplemented(
+            self.structured_outputs or {}, _STRUCTURE_NEUTRALS, "structured_outputs."
+        )
+        return self
 
     def options(self) -> Options:
         names = (Body.model_fields.keys() & Options.__annotations__.keys()) - {"draft"}
@@ -91,29 +120,47 @@ class Body(Named):
         return cast(Options, options | {"response_format": self._constraint()})
 
     def warnings(self) -> dict[str, str]:
-        given = self.model_extra or {}
-        return {
-            name: "not implemented, and ignored"
-            for name, neutral in _UNIMPLEMENTED.items()
-            if given.get(name) not in (None, *neutral)
-        }
+        """By the name of the field. None may be of something that changes the answer."""
+        return {}
+
+    def _neutrals(self) -> Neutrals:
+        penalizes = (
+            self.repetition_penalty not in (None, 1)
+            or self.presence_penalty
+            or self.frequency_penalty
+        )
+        return {**NEUTRALS, "repeat_last_n": (-1,)} if penalizes else NEUTRALS
+
+    def _own_format(self) -> Json | None:
+        """The response format that the route's own field asks for, if it has another."""
+        return None
 
     def _constraint(self) -> Json | None:
-        kinds = ("json", "regex", "choice", "grammar")
-        given = {kind: getattr(self, f"guided_{kind}") for kind in kinds}
-        given |= {"json_object": None, **(self.structured_outputs or {})}
-        formats = [{"type": kind, kind: given[kind]} for kind in kinds[1:] if given[kind]]
-        own = self.response_format or {"type": "text"}
-        if own.get("type") == "json_object" and own.get("schema"):  # llama.cpp's
-            own = schema_format(own["schema"])
-        formats += [schema_format(given["json"])] if given["json"] is not None else []
-        formats += [{"type": "json_object"}] if given["json_object"] else []
-        formats += [own] if own.get("type") != "text" else []
-        if len(formats) > 1:
+        formats = [
+            *_guided(
+                {kind: getattr(self, f"guided_{kind}") for kind in ("json", *_TEXT_CONSTRAINTS)}
+            ),
+            *_guided(self.structured_outputs or {}),
+        ]
+        for given in (self.response_format, self._own_format()):
+            match given:
+                case {"type": "json_schema", "schema": schema}:
+                    formats.append(schema_format(schema))
+                case {"type": "json_object", "schema": schema} if schema:  # llama.cpp's
+                    formats.append(schema_format(schema))
+                case dict() if given and given.get("type") != "text":
+                    formats.append(given)
+        if any(each != formats[0] for each in formats):
             raise ForetellError(
                 "a request takes one constraint: a schema, regex, choice or grammar"
             )
         return formats[0] if formats else None
+
+
+def _guided(given: Json) -> list[Json]:
+    formats = [{"type": kind, kind: given[kind]} for kind in _TEXT_CONSTRAINTS if given.get(kind)]
+    formats += [schema_format(given["json"])] if given.get("json") is not None else []
+    return formats + ([{"type": "json_object"}] if given.get("json_object") else [])
 
 
 def schema_format(schema: object) -> Json:
@@ -122,12 +169,10 @@ def schema_format(schema: object) -> Json:
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
-def with_effort(options: Options, effort: str | None) -> Options:
-    """Any effort but the least switches reasoning on, and a template that knows levels gets it."""
+def with_effort(options: Options, effort: Effort | None) -> Options:
+    """The template is given the level, and any but the least two switches reasoning on."""
     if effort is None:
         return options
-    variables = {"reasoning_effort": effort} if effort in ("low", "medium", "high") else {}
-    return options | {
-        "think": effort not in ("none", "minimal"),
-        "chat_template_kwargs": {**variables, **(options.get("chat_template_kwargs") or {})},
-    }
+    variables = {"reasoning_effort": effort, **(options.get("chat_template_kwargs") or {})}
+    think = effort not in ("none", "minimal")
+    return options | {"think": think, "chat_template_kwargs": variables}

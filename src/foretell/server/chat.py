@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from foretell.core.results import Piece, Result
 from foretell.engine.scheduler import Job
-from foretell.server.bodies import Many, with_effort
+from foretell.server.bodies import Effort, Many, with_effort
 from foretell.server.choices import (
     Choice,
     ChoicesBody,
@@ -38,7 +38,7 @@ class ChatBody(ChoicesBody):
     parallel_tool_calls: bool | None = None
     functions: Many[Json] | None = None  # the older form of tools, with the next
     function_call: str | Json | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: Effort | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
@@ -49,7 +49,7 @@ class ChatBody(ChoicesBody):
         options = with_effort(super().options(), self.reasoning_effort) | {
             "logprobs": bool(self.logprobs),
             "top_logprobs": self.top_logprobs or 0,
-            "tools": self.tools or self.functions,
+            "tools": [*(self.tools or ()), *(self.functions or ())],
             "tool_choice": self.tool_choice or self.function_call,
             "parallel_tool_calls": False if self.is_legacy else self.parallel_tool_calls,
             "continue_final_message": bool(self.continue_final_message),

@@ -18,6 +18,7 @@ from foretell.server.bodies import Body
 from foretell.server.encoding import Json
 from foretell.server.replies import Reply, Serving
 from foretell.server.settings import MOST_CHOICES, MOST_TOP_LOGPROBS
+from foretell.server.unimplemented import Neutrals
 from foretell.settings.options import Options
 
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
@@ -41,6 +42,9 @@ class ChoicesBody(Body):
         return super().options() | {
             "prediction": text_of(self.prediction and self.prediction.content)
         }
+
+    def _neutrals(self) -> Neutrals:
+        return {**super()._neutrals(), "best_of": (1, self.n)}
 
 
 def scores_of(piece: Piece) -> list[Score]:

@@ -17,6 +17,7 @@ from foretell.server.choices import Choice, ChoicesBody, ChoicesReply, TopCount,
 from foretell.server.encoding import Json
 from foretell.server.replies import Serving
 from foretell.server.settings import MOST_CHOICES
+from foretell.server.unimplemented import Neutrals
 from foretell.settings.options import Options
 from foretell.text.infill import infill
 from foretell.text.offsets import Offsets, offsets_in
@@ -32,6 +33,9 @@ class CompletionBody(ChoicesBody):
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
             return [cast(str | list[int], self.prompt)]
         return cast(list[str | list[int]], self.prompt)
+
+    def _neutrals(self) -> Neutrals:
+        return {**super()._neutrals(), "add_special_tokens": (True,)}
 
 
 class Echo(NamedTuple):
@@ -97,8 +101,8 @@ def _read(
         infill(requests.tokenizer, prompt, suffix) if suffix and isinstance(prompt, str) else None
     )
     if suffix and not filled:
-        serving.warn({"suffix": "ignored: it needs a text prompt, and a model with tokens for it"})
-    request = serving.noted(requests.build(filled.prompt if filled else prompt, options))
+        raise ForetellError("suffix needs a text prompt and a model with fill-in-the-middle tokens")
+    request = serving.adopted(requests.build(filled.prompt if filled else prompt, options))
     return replace(request, ends=request.ends | filled.ends) if filled and request.ends else request
 
 
@@ -107,14 +111,14 @@ def completion(serving: Serving, body: CompletionBody) -> ChoicesReply:
     if len(prompts) * (body.n or 1) > MOST_CHOICES:
         raise ForetellError(f"n times the number of prompts must be at most {MOST_CHOICES}")
     if body.echo and body.suffix:
-        serving.warn({"suffix": "ignored with echo"})
+        raise ForetellError("a request takes echo or suffix, not both")
     options |= {"logprobs": body.logprobs is not None, "top_logprobs": body.logprobs or 0}
     echo_only = bool(body.echo) and options.get("max_tokens") == 0
     if echo_only:
         options["max_tokens"] = 1
     choices = []
     for prompt in prompts:
-        request = _read(serving, prompt, None if body.echo else body.suffix, options)
+        request = _read(serving, prompt, body.suffix, options)
         # Only the first choice scores the prompt. Prompts are read in order, so it is done first.
         first = replace(request, score_prompt=bool(body.echo) and request.logprobs)
         others = (replace(request, choice=choice) for choice in range(1, body.n or 1))

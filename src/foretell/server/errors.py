@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from foretell.core.errors import ContextLengthError, ForetellError, UnavailableError
+from foretell.core.errors import AnswerError, ContextLengthError, ForetellError, UnavailableError
 from foretell.server.encoding import Json, json_response
 
 _CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
@@ -42,6 +42,8 @@ class Failure(NamedTuple):
                 return Failure(400, "; ".join(named))
             case ContextLengthError():
                 return Failure(400, str(error), "context_length_exceeded")
+            case AnswerError():  # not a 5xx: clients would retry, and often get the same answer
+                return Failure(422, str(error), "invalid_answer")
             case ThreadError():
                 return Failure(400, str(error), _NO_THREADS)
             case UnavailableError():

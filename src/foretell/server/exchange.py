@@ -75,9 +75,7 @@ class Exchanges:
         finally:
             route, seconds = getattr(scope.get("route"), "path", "-"), time.monotonic() - start
             if exchange.warnings:
-                log.warning(
-                    "id=%s is not obeyed in full: %s", exchange.id, ", ".join(exchange.warnings)
-                )
+                log.warning("id=%s has warnings on %s", exchange.id, ", ".join(exchange.warnings))
             log.info(
                 "id=%s route=%s status=%d seconds=%.3f%s",
                 *(exchange.id, route, exchange.status, seconds, exchange.figures()),

@@ -2,111 +2,20 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
-
-from foretell.chat.messages import text_of
-from foretell.core import checks
 from foretell.server.blocks import Block, BlocksReply
-from foretell.server.bodies import Body, Many, schema_format
 from foretell.server.choices import is_finished_call
 from foretell.server.encoding import Json
-from foretell.server.errors import Failure, ThreadError
+from foretell.server.errors import Failure
+from foretell.server.messages_body import MessagesBody
 from foretell.server.replies import Serving
 from foretell.settings.options import Options
 
-# Claude Code begins its system prompt with a line that differs in every request, which would leave
-# no prefix to reuse.
-_BILLING = "x-anthropic-billing-header:"
 _DELTAS = {
     "content": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-
-
-class Message(BaseModel):
-    role: Literal["user", "assistant", "system"]
-    content: str | Many[Json]
-
-
-class MessagesBody(Body):
-    messages: Annotated[Many[Message], Field(min_length=1)]
-    system: str | Many[Json] | None = None
-    tools: Many[Json] | None = None
-    tool_choice: Json | None = None
-    thinking: Json | None = None
-    output_config: Json | None = None
-    output_format: Json | None = None
-    thread: Json | None = None
-
-    def options(self) -> Options:
-        choice = self.tool_choice or {"type": "auto"}
-        named = {"any": "required", "auto": "auto", "none": "none"}.get(str(choice.get("type")))
-        options = super().options() | {
-            "tools": [_function(tool) for tool in self.tools or () if "input_schema" in tool],
-            "tool_choice": named or {"name": choice.get("name")},
-            "parallel_tool_calls": False if choice.get("disable_parallel_tool_use") else None,
-            "continue_final_message": self.messages[-1].role == "assistant",
-        }
-        if self.thinking:
-            wanted = self.thinking.get("type") != "disabled"
-            options["think"] = wanted and self.thinking.get("budget_tokens", True)
-        match self.output_format or (self.output_config or {}).get("format"):
-            case {"schema": schema}:
-                options["response_format"] = schema_format(schema)
-        return options
-
-    def warnings(self) -> dict[str, str]:
-        warnings = super().warnings()
-        if any("input_schema" not in tool for tool in self.tools or ()):
-            warnings["tools"] = "those with no input_schema are not implemented, and are ignored"
-        return warnings
-
-    def turns(self) -> list[Json]:
-        if self.thread:
-            raise ThreadError("this server stores nothing, so send all the messages and no thread")
-        parts = (
-            [{"type": "text", "text": self.system}] if isinstance(self.system, str) else self.system
-        )
-        texts = (text_of([part]) for part in parts or ())
-        system = "\n\n".join(text for text in texts if not text.startswith(_BILLING))
-        turns = [turn for message in self.messages for turn in _turns(message)]
-        return [{"role": "system", "content": system}, *turns] if system else turns
-
-
-def _function(tool: Json) -> Json:
-    kept = {key: tool.get(key) for key in ("name", "description", "strict")}
-    return kept | {"parameters": tool["input_schema"]}
-
-
-def _turns(message: Message) -> Iterator[Json]:
-    """Each result of a tool is a turn of its own."""
-    if isinstance(message.content, str):
-        yield dict(message)
-        return
-    texts, turn = [], Json(role=message.role)
-    for block in message.content:
-        match block:
-            case {"type": "text"}:
-                texts.append(text_of([block]))
-            case {"type": "thinking", "thinking": text}:
-                turn["reasoning_content"] = text
-            case {"type": "tool_use", "name": name}:
-                call = {"id": block.get("id"), "name": name, "arguments": block.get("input")}
-                turn.setdefault("tool_calls", []).append(call)
-            case {"type": "tool_result"}:
-                result = "Error: " * bool(block.get("is_error")) + text_of(block.get("content"))
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
-            case {"type": "redacted_thinking"}:
-                pass
-            case _:
-                expected = "text, thinking, tool_use or tool_result"
-                raise checks.refusal("each block of content", expected, block.get("type"))
-    if texts or len(turn) > 1 or not message.content:
-        yield turn | {"content": "\n\n".join(texts)}
 
 
 class MessagesReply(BlocksReply):
@@ -138,7 +47,9 @@ class MessagesReply(BlocksReply):
         return failure.anthropic_body()
 
     def whole(self) -> Json:
-        content = {"content": list(map(_block, self.blocks)), "usage": self._usage()}
+        # An input must be an object, and any object would pass for the whole of a cut call's.
+        blocks = [_block(block) for block in self.blocks if not block.is_cut_call]
+        content = {"content": blocks or [_block(Block(0, "content"))], "usage": self._usage()}
         return self._head() | self._stop() | content | self.extras()
 
     def _head(self) -> Json:
@@ -172,9 +83,7 @@ def _block(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    arguments = {}
-    with suppress(ValueError):  # it has just begun, or was cut off
-        arguments = json.loads(block.text)
+    arguments = json.loads(block.text or "{}")  # there is no text when it opens
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
 
 

@@ -28,11 +28,12 @@ class Serving:
     runtime: Runtime
     settings: Settings
     exchange: Exchange
+    scope: bytes = b""  # of its client
     created: int = field(default_factory=lambda: int(time.time()))
 
     def read_chat(self, messages: Sequence[Json], options: Options) -> Request:
         inline = self.settings.inline_reasoning
-        return self.noted(
+        return self.adopted(
             self.runtime.requests.build(messages, self._defaulted(options), inline=inline)
         )
 
@@ -44,9 +45,10 @@ class Serving:
     def _defaulted(self, options: Options) -> Options:
         return options if "think" in options else options | {"think": self.settings.think}
 
-    def noted(self, request: Request) -> Request:
+    def adopted(self, request: Request) -> Request:
+        """Notes its warnings, and keeps it to its client's caches."""
         self.warn(request.warnings)
-        return request
+        return replace(request, scope=(request.scope, self.scope))
 
     def warn(self, warnings: Mapping[str, str]) -> None:
         self.exchange.warnings |= warnings

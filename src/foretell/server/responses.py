@@ -1,23 +1,35 @@
 """/v1/responses, without state: a client sends the whole conversation each time."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import count
 from typing import Any
 
-from foretell.chat.messages import text_of
+from pydantic import BaseModel, ConfigDict
+
 from foretell.core import checks
 from foretell.core.errors import ForetellError
 from foretell.engine.scheduler import Job
 from foretell.server.blocks import Block, BlocksReply
-from foretell.server.bodies import Body, Many, schema_format, with_effort
+from foretell.server.bodies import Body, Effort, Many, with_effort
 from foretell.server.encoding import Json
 from foretell.server.errors import Failure
 from foretell.server.replies import Serving
+from foretell.server.toolbox import Address, Toolbox, is_offline_search
+from foretell.server.unimplemented import refuse_unimplemented
 from foretell.settings.options import Options
 
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
-_ECHOED = {"instructions", "temperature", "top_p", "text", "reasoning", "metadata"}
+_ECHOED = {"instructions", "temperature", "top_p", "text", "metadata"}
 _TEXT_TYPES = {"content": "output_text", "reasoning": "reasoning_text"}
+_LOGPROBS = "message.output_text.logprobs"
+_REASONING_NEUTRALS = {"context": ("auto",), "mode": ("standard",)}
+
+
+class Reasoning(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    effort: Effort | None = None
 
 
 class ResponsesBody(Body):
@@ -27,30 +39,29 @@ class ResponsesBody(Body):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     text: Json | None = None
-    reasoning: Json | None = None
+    reasoning: Reasoning = Reasoning()
+    include: Many[str] | None = None
     metadata: Json | None = None
 
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools or ())
+
     def options(self) -> Options:
-        effort = (self.reasoning or {}).get("effort")
-        options = with_effort(super().options(), effort and str(effort)) | {
-            "tools": [tool for tool in self.tools or () if tool.get("type") == "function"],
+        refuse_unimplemented(self.text or {}, {"verbosity": ("medium",)}, "text.")
+        refuse_unimplemented(self.reasoning.model_extra or {}, _REASONING_NEUTRALS, "reasoning.")
+        if _LOGPROBS in (self.include or ()):
+            raise ForetellError(f"include cannot hold {_LOGPROBS}; /v1/chat/completions has them")
+        return with_effort(super().options(), self.reasoning.effort) | {
+            "tools": self.toolbox.functions,
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
         }
-        match (self.text or {}).get("format"):
-            case {"type": "json_schema", "schema": schema}:
-                options["response_format"] = schema_format(schema)
-            case given if given:
-                options["response_format"] = given
-        return options
 
     def warnings(self) -> dict[str, str]:
-        warnings = super().warnings()
-        if any(tool.get("type") != "function" for tool in self.tools or ()):
-            warnings["tools"] = "only function tools are implemented, and the others are ignored"
-        if (self.model_extra or {}).get("top_logprobs"):
-            warnings["top_logprobs"] = "not implemented on this route"
-        return warnings
+        if any(map(is_offline_search, self.tools or ())):
+            return {"web_search": "this server has no copy of the web, so it could find nothing"}
+        return {}
 
     def turns(self) -> list[Json]:
         if stateful := [name for name in _STATEFUL if (self.model_extra or {}).get(name)]:
@@ -59,13 +70,19 @@ class ResponsesBody(Body):
         for item in (
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         ):
-            _add(turns, item)
+            _add(turns, item, self.toolbox)
         if not turns:
             raise ForetellError("input is empty")
         return turns
 
+    def _own_format(self) -> Json | None:
+        given = (self.text or {}).get("format")
+        if not isinstance(given, dict | None):
+            raise checks.refusal("text.format", "an object", given)
+        return given
 
-def _add(turns: list[Json], item: Json) -> None:
+
+def _add(turns: list[Json], item: Json, toolbox: Toolbox) -> None:
     """The items of one of the model's turns become one message."""
 
     def own_turn(*later_keys: str) -> Json:
@@ -75,14 +92,16 @@ def _add(turns: list[Json], item: Json) -> None:
 
     match {"type": "message", **item}:
         case {"type": "message", "role": "assistant", "content": content}:
-            own_turn("content")["content"] = text_of(content)
+            own_turn("content")["content"] = content
         case {"type": "message", "role": role, "content": content}:
             turns.append({"role": role, "content": content})
         case {"type": "reasoning"}:
-            text = text_of(item.get("content") or item.get("summary"))
+            text = item.get("content") or item.get("summary")
             own_turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
-        case {"type": "function_call", "call_id": call_id}:
-            own_turn().setdefault("tool_calls", []).append({"id": call_id, "function": item})
+        case {"type": "function_call", "call_id": call_id, "name": str(name)}:
+            name = toolbox.name_of(Address(item.get("namespace"), name))
+            call = {"id": call_id, "function": item | {"name": name}}
+            own_turn().setdefault("tool_calls", []).append(call)
         case {"type": "function_call_output", "call_id": call_id, "output": output}:
             turns.append({"role": "tool", "tool_call_id": call_id, "content": output})
         case other:
@@ -94,12 +113,14 @@ class ResponsesReply(BlocksReply):
     def __init__(self, serving: Serving, job: Job, body: ResponsesBody) -> None:
         super().__init__(serving, job)
         self._numbers = count()
+        self._toolbox = body.toolbox
         self._head = {name: getattr(body, name) for name in _ECHOED} | {
             "id": f"resp_{serving.exchange.id}",
             "object": "response",
             "created_at": serving.created,
             "model": serving.settings.name,
             "max_output_tokens": body.max_tokens,
+            "reasoning": body.reasoning.model_dump(),
             "tools": body.tools or [],
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
@@ -128,8 +149,9 @@ class ResponsesReply(BlocksReply):
     def closed(self, block: Block) -> Iterator[Json]:
         place = self._place(block)
         if block.kind == "call":
+            name = self._toolbox.address_of(block.name).name
             yield self._event(
-                "function_call_arguments.done", **place, name=block.name, arguments=block.text
+                "function_call_arguments.done", **place, name=name, arguments=block.text
             )
         else:
             yield self._event(
@@ -147,7 +169,7 @@ class ResponsesReply(BlocksReply):
         return self._event("failed", response=self._head | {"status": "failed", "error": error})
 
     def whole(self) -> Json:
-        stats = self.results[0].stats
+        stats, is_cut = self.results[0].stats, self.blocks[-1].is_cut
         usage = {
             "input_tokens": stats.prompt_tokens,
             "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
@@ -157,23 +179,20 @@ class ResponsesReply(BlocksReply):
         }
         return {
             **self._head,
-            "status": "incomplete" if self._is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": list(map(self._item, self.blocks)),
             "usage": usage,
             **self.extras(),
         }
 
-    @property
-    def _is_cut(self) -> bool:
-        return bool(self.results) and self.results[0].finish_reason == "length"
-
     def _item(self, block: Block) -> Json:
-        is_cut = self._is_cut and block is self.blocks[-1]
-        item = {"id": self._id(block), "status": "incomplete" if is_cut else "completed"}
+        item = {"id": self._id(block), "status": "incomplete" if block.is_cut else "completed"}
         if block.kind == "call":
-            call = {"call_id": block.id, "name": block.name, "arguments": block.text}
-            return {"type": "function_call", **item, **call}
+            namespace, name = self._toolbox.address_of(block.name)
+            call = {"call_id": block.id, "name": name, "arguments": block.text}
+            place = {"namespace": namespace} if namespace else {}
+            return {"type": "function_call", **item, **call, **place}
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
         return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
