@@ -1,12 +1,18 @@
 from foretell.core.prefixes import PrefixCache
 
-from fakes import FakeCache, FakeModel
+from fakes import FakeModel
+
+
+def store(prefixes, tokens, scope=None):
+    cache = prefixes.acquire(tokens, scope)
+    cache.tokens[:] = tokens
+    prefixes.release(tokens, cache)
 
 
 def holding(limit, *texts):
     prefixes = PrefixCache(FakeModel().new_cache, limit)
     for tokens in texts:
-        prefixes.release(tokens, FakeCache(tokens))
+        store(prefixes, tokens)
     return prefixes
 
 
@@ -27,6 +33,14 @@ def test_a_running_cache_serves_its_own_scope_as_far_as_it_has_read():
     prefixes.acquire([1, 2, 3, 4], "ours").tokens += [1, 2]
     assert prefixes.acquire([1, 2, 3], "ours").tokens == [1, 2]
     assert prefixes.acquire([1, 2, 3], "theirs").tokens == []
+
+
+def test_a_finished_cache_serves_and_is_replaced_by_only_its_own_scope():
+    prefixes = holding(100)
+    store(prefixes, [1, 2], "ours")
+    store(prefixes, [1, 2, 3, 4], "theirs")
+    assert [prefixes.shared_length([1, 2, 3], scope) for scope in ("ours", None)] == [2, 0]
+    assert prefixes.acquire([1, 2, 3], "ours").tokens == [1, 2]
 
 
 def test_a_longer_turn_replaces_the_one_that_it_continues():

@@ -64,8 +64,8 @@ def test_an_index_built_in_steps_equals_one_built_at_once():
     tokens = np.random.default_rng(0).integers(0, 4, 300).tolist()
     stepped, whole = SuffixIndex(), SuffixIndex()
     for end in (1, 2, 50, 51, 300):
-        stepped.add(tokens[:end], stepped.size)
-    whole.add(tokens, 0)
+        stepped.add(tokens, range(stepped.size, end))
+    whole.add(tokens, range(300))
     assert stepped.votes(tuple(tokens[-16:]), "") == whole.votes(tuple(tokens[-16:]), "") != []
 
 

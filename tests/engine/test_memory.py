@@ -144,10 +144,3 @@ def test_choices_get_their_first_tokens_from_one_pass_however_small_the_chunks(l
     choices = [new_generation([], [3] * length, 1, choice=choice) for choice in range(8)]
     run_all(Scheduler(new_loop(target), 16), choices)
     assert (sum(target.passes), target.passes[-1]) == (length + 7, 8)
-
-
-def test_requests_in_different_scopes_share_nothing():
-    target = FakeModel()
-    generations = [new_generation([], [3] * 100, 1, scope=object()) for _ in range(3)]
-    run_all(Scheduler(new_loop(target), 16), generations)
-    assert sum(target.passes) == 300

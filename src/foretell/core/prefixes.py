@@ -1,6 +1,6 @@
 """The prefix cache: KV caches that are reused by prompts that start the same way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -18,7 +18,7 @@ _MOST_ENTRIES = 256  # each is compared with every new prompt
 class _Entry(Generic[_Cache]):
     tokens: Ids
     cache: _Cache
-    scope: object = None
+    scope: Hashable
 
 
 def common_length(first: Ids, second: Ids) -> int:
@@ -29,7 +29,8 @@ def common_length(first: Ids, second: Ids) -> int:
 class PrefixCache(Generic[_Cache]):
     """The caches of running sequences, and up to `limit` bytes of finished ones, newest first.
 
-    With no limit it keeps only the newest, at any size. A running cache serves only its own scope.
+    With no limit it keeps only the newest, at any size. Each cache serves only its own scope,
+    and which one is evicted never depends on another scope's tokens.
     """
 
     def __init__(self, new_cache: Callable[[], _Cache], limit: int | None) -> None:
@@ -43,11 +44,11 @@ class PrefixCache(Generic[_Cache]):
         """Of finished sequences. Memory that several share counts for each."""
         return sum(entry.cache.nbytes for entry in self._finished)
 
-    def shared_length(self, tokens: Sequence[int], scope: object = None) -> int:
+    def shared_length(self, tokens: Sequence[int], scope: Hashable = None) -> int:
         """How far `tokens` agree with a cached sequence, whether that much is reusable or not."""
         return max((length for length, _ in self._matches(tokens, scope)), default=0)
 
-    def acquire(self, tokens: Sequence[int], scope: object = None) -> _Cache:
+    def acquire(self, tokens: Sequence[int], scope: Hashable = None) -> _Cache:
         """A cache of the caller's own that holds as long a prefix of `tokens` as can be had.
 
         The caller must go on to fill it with `tokens`.
@@ -59,15 +60,19 @@ class PrefixCache(Generic[_Cache]):
         return cache
 
     def release(self, tokens: Sequence[int], cache: _Cache) -> None:
-        """Take over a cache that holds a prefix of `tokens`."""
-        self._running.pop(id(cache), None)
+        """Take back a cache from `acquire`, which now holds a prefix of `tokens`."""
+        scope = self._running.pop(id(cache)).scope
         if not cache.length or (self._limit is not None and cache.nbytes > self._limit):
             return
         held = np.array(tokens[: cache.length], np.int64)
         cache.truncate(len(held))
-        older = [e for e in self._finished if common_length(held, e.tokens) < len(e.tokens)]
+        older = [
+            entry
+            for entry in self._finished
+            if entry.scope != scope or common_length(held, entry.tokens) < len(entry.tokens)
+        ]
         most = 1 if self._limit is None else _MOST_ENTRIES
-        self._finished = [_Entry(held, cache), *older][:most]
+        self._finished = [_Entry(held, cache, scope), *older][:most]
         while self._limit is not None and self.nbytes > self._limit:
             self.drop_oldest()
 
@@ -77,10 +82,8 @@ class PrefixCache(Generic[_Cache]):
     def clear(self) -> None:
         self._finished = []
 
-    def _matches(self, tokens: Sequence[int], scope: object) -> Iterator[tuple[int, _Cache]]:
+    def _matches(self, tokens: Sequence[int], scope: Hashable) -> Iterator[tuple[int, _Cache]]:
         wanted = np.array(tokens, np.int64)
-        for entry in self._finished:
-            yield common_length(wanted, entry.tokens), entry.cache
-        for entry in self._running.values():
-            if entry.scope is scope:
+        for entry in (*self._finished, *self._running.values()):
+            if entry.scope == scope:
                 yield common_length(wanted, entry.tokens[: entry.cache.length]), entry.cache

@@ -1,6 +1,6 @@
 """The state of a sequence in progress, which drafters may read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,7 @@ class SequenceState:
     chat: Conversation | None = None
     prediction: tuple[int, ...] = ()
     grammar: Grammar | None = None
-    scope: object = None  # it shares caches only with sequences that have the same
+    scope: Hashable = None  # caches and learned text are shared only where this is equal
     passes: int = 0  # of the target, after the prompt's
 
     # The rejection rule's three sources of chance must be independent, within a round and

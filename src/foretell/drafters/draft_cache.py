@@ -1,6 +1,6 @@
 """A draft model's KV cache for one sequence, in the draft's own tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from foretell.core import tuning
@@ -55,7 +55,7 @@ class DraftCache:
         prefixes: PrefixCache[Window],
         budget: Budget,
         settled: Sequence[int],
-        scope: object,
+        scope: Hashable,
     ) -> None:
         self._model = model
         self._prefixes = prefixes

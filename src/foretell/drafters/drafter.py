@@ -9,7 +9,11 @@ from foretell.drafters.proposal import Proposal
 
 
 class Drafter:
-    """A subclass must implement `extend`. The other methods are optional."""
+    """A subclass must implement `extend`. The other methods are optional.
+
+    Text that it learns from one sequence may serve only sequences of an equal `scope`, since the
+    counts of drafted and accepted tokens would give it away.
+    """
 
     sources: tuple[Source, ...] = ()  # of its votes, for which its account is credited
     fixed = False  # the user set its length, so it is asked whatever it costs

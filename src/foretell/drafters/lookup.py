@@ -1,5 +1,6 @@
 """Drafts with no model: suffix matches in the text so far, and recycled successors."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from foretell.core.protocols import Logits
@@ -12,44 +13,57 @@ from foretell.drafters.proposal import Node, Proposal
 from foretell.drafters.recycling import SUCCESSORS, SuccessorTable
 from foretell.drafters.suffixes import LONGEST, SuffixIndex
 
-_HISTORY_TOKENS = 20_000  # of earlier outputs, about 40 MB; when it is full it starts afresh
+_HISTORY_TOKENS = 20_000  # of a scope's earlier outputs; when it is full it starts afresh
+_MOST_BYTES = 140_000_000  # for all scopes together: twice what one can fill
+_MOST_SCOPES = 256
+
+
+@dataclass
+class _Memory:
+    """What the sequences of one scope learn from one another."""
+
+    history: SuffixIndex = field(default_factory=SuffixIndex)
+    table: SuccessorTable = field(default_factory=SuccessorTable)
+
+    @property
+    def nbytes(self) -> int:
+        return self.history.nbytes + self.table.nbytes
 
 
 @dataclass
 class _State:
-    table: SuccessorTable
+    memory: _Memory
     index: SuffixIndex = field(default_factory=SuffixIndex)
     visited: set[Node] = field(default_factory=set)
 
 
 class LookupDrafter(Drafter):
-    """With `shared`, sequences learn from one another's outputs."""
+    """With `shared`, sequences of one scope learn from one another's outputs."""
 
     def __init__(self, *, shared: bool) -> None:
         self._shared = shared
         self._states: dict[SequenceState, _State] = {}
+        self._memories: dict[Hashable, _Memory] = {}  # by scope, the most recently used last
         self._matched, self._recycled = self.sources = Source("lookup"), Source("recycled")
-        self.forget()
 
     def forget(self) -> None:
-        self._history = SuffixIndex()
-        self._table = SuccessorTable()
+        self._memories.clear()
 
     def after_prefill(self, sequence: SequenceState, length: int) -> None:
         index = self._state(sequence).index
-        index.add(sequence.tokens[:length], index.size)
+        index.add(sequence.tokens, range(index.size, length))
 
     def extend(self, proposal: Proposal, floor: float) -> None:
         state = self._state(proposal.sequence)
-        state.index.add(proposal.sequence.tokens, state.index.size)
+        state.index.add(proposal.sequence.tokens, range(state.index.size, proposal.length))
         for node in proposal.nodes:  # which grows as it goes
             promising = node.chance > floor or not node.path
             if promising and node not in state.visited and len(node.path) < MOST_ROWS:
                 state.visited.add(node)
                 tail = _tail(proposal, node)
-                votes = state.index.votes(tail, "own") + self._history.votes(tail, "earlier")
+                votes = state.index.votes(tail, "own") + state.memory.history.votes(tail, "earlier")
                 proposal.vote(node, self._matched, votes)
-                proposal.vote(node, self._recycled, state.table.votes(tail))
+                proposal.vote(node, self._recycled, state.memory.table.votes(tail))
 
     def observe(self, proposal: Proposal, logits: Logits) -> None:
         state = self._state(proposal.sequence)
@@ -57,19 +71,35 @@ class LookupDrafter(Drafter):
             verified = {proposal.rows[n]: n for n in proposal.nodes if n in proposal.rows}
             rankings = logits.rank(list(verified), [GREEDY] * len(verified), SUCCESSORS)
             for node, ranking in zip(verified.values(), rankings, strict=True):
-                state.table.record(_tail(proposal, node), ranking)
+                state.memory.table.record(_tail(proposal, node), ranking)
         state.visited.clear()
 
     def release(self, sequence: SequenceState) -> None:
         if self._states.pop(sequence, None) and self._shared:
-            if self._history.size > _HISTORY_TOKENS:
-                self._history = SuffixIndex()
-            self._history.add(sequence.tokens, sequence.prompt_length)
+            memory = self._recall(sequence.scope)
+            if memory.history.size > _HISTORY_TOKENS:
+                memory.history = SuffixIndex()
+            memory.history.add(sequence.tokens, range(sequence.prompt_length, len(sequence.tokens)))
+            self._evict()
 
     def _state(self, sequence: SequenceState) -> _State:
         if sequence not in self._states:
-            self._states[sequence] = _State(self._table if self._shared else SuccessorTable())
+            memory = self._recall(sequence.scope) if self._shared else _Memory()
+            self._states[sequence] = _State(memory)
         return self._states[sequence]
+
+    def _recall(self, scope: Hashable) -> _Memory:
+        """The scope's memory, which becomes the most recently used."""
+        memory = self._memories[scope] = self._memories.pop(scope, None) or _Memory()
+        return memory
+
+    def _evict(self) -> None:
+        """Forgets the least recently used scopes, but never the latest."""
+        total = sum(memory.nbytes for memory in self._memories.values())
+        for scope in list(self._memories)[:-1]:
+            if total <= _MOST_BYTES and len(self._memories) <= _MOST_SCOPES:
+                break
+            total -= self._memories.pop(scope).nbytes
 
 
 def _tail(proposal: Proposal, node: Node) -> tuple[int, ...]:

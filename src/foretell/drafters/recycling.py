@@ -7,7 +7,8 @@ from foretell.core.protocols import Ranking
 from foretell.drafters.proposal import Vote
 
 SUCCESSORS = 6
-_MOST_ENTRIES = 50_000  # about 30 MB
+_MOST_ENTRIES = 50_000
+_ENTRY_BYTES = 600
 _RECOUNT_ROWS = 64
 _TRUST = {1: 0.45, 2: 0.7}  # by tokens of context: the chance that a recorded successor follows
 
@@ -20,6 +21,11 @@ class SuccessorTable:
         self._favourites = Counter[int]()  # the best token of each row
         self._common: list[Vote] = []
         self._rows = 0
+
+    @property
+    def nbytes(self) -> int:
+        """An estimate."""
+        return len(self._successors) * _ENTRY_BYTES
 
     def record(self, tail: tuple[int, ...], ranking: Ranking) -> None:
         weights = [math.exp(score - ranking.scores[0]) for score in ranking.scores]

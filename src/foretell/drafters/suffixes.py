@@ -9,6 +9,7 @@ from foretell.drafters.proposal import Vote
 _ESCAPES = {1: 4.0, 2: 1.8, 3: 1.0, 5: 0.5, 8: 0.2, 16: 0.07}
 LONGEST = max(_ESCAPES)
 _MOST_VOTES = 4
+_TOKEN_BYTES = 2000  # a small dictionary for each length of match
 
 
 class SuffixIndex:
@@ -18,15 +19,20 @@ class SuffixIndex:
         self.size = 0
         self._followers: dict[int, dict[int, int]] = {}
 
-    def add(self, tokens: Sequence[int], start: int) -> None:
-        """Index `tokens[start:]` as the followers of what precedes them."""
-        for position in range(start, len(tokens)):
+    @property
+    def nbytes(self) -> int:
+        """An estimate."""
+        return self.size * _TOKEN_BYTES
+
+    def add(self, tokens: Sequence[int], positions: range) -> None:
+        """Index the tokens at these positions as the followers of what precedes them."""
+        for position in positions:
             token, tail = tokens[position], tuple(tokens[max(0, position - LONGEST) : position])
             for length in _ESCAPES:
                 if length <= position:
                     counts = self._followers.setdefault(hash(tail[-length:]), {})
                     counts[token] = counts.pop(token, 0) + 1  # the latest goes last
-        self.size += len(tokens) - start
+        self.size += len(positions)
 
     def votes(self, tail: tuple[int, ...], origin: str) -> list[Vote]:
         """Guesses from the longest match, and from shorter ones with the probability left."""

@@ -113,7 +113,7 @@ class Caches:
         """Whether another is about to prefill much more of these tokens than any cache holds.
         Once it waits, it waits for all of them, or each choice would prefill the last few."""
         for other, cache in self._held.items():
-            if not other.decoding and other.sequence.scope is generation.sequence.scope:
+            if not other.decoding and other.sequence.scope == generation.sequence.scope:
                 common = common_length(np.array(tokens), np.array(other.request.prompt))
                 least = 1 if common in other.checkpoints else tuning.LEAST_SHARED
                 if common >= max(shared, cache.length) + least:

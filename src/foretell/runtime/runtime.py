@@ -131,7 +131,8 @@ class Runtime:
         else:
             raise checks.refusal("the continuation", "text or token ids", continuation)
         whole = requests.checked([*begun.prompt, *tokens])
-        job = self.job_for(Request(prompt=whole, max_tokens=1, score_prompt=True), {"draft": None})
+        request = Request(prompt=whole, max_tokens=1, score_prompt=True, scope=begun.scope)
+        job = self.job_for(request, {"draft": None})
         # The prompt's own scores are not wanted, so its cached prefix can be used.
         scores = job.generation.prompt_scores
         scores += [Score(0.0, {})] * (len(begun.prompt) - 1)
