@@ -6,7 +6,7 @@ choice, the position and the token, so it is the same whoever asks for it and wh
 
 import hashlib
 import struct
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +27,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    penalty_window: int = 0  # unless 0, penalties count only so many last tokens, prompt included
     bans: Bans = NO_BANS
     temperature: float = 0.0
     top_k: int = 0
@@ -78,10 +79,12 @@ class Sampler:
         self._bias = Edit.of(sampling.logit_bias) if sampling.logit_bias else None
         self._seen = np.unique(np.array(prompt, np.int64))
         self._counts = Counter[int]()
+        self._recent = deque(prompt, sampling.penalty_window)
         self._bans = None if sampling.bans == NO_BANS else BanTracker(sampling.bans, prompt)
 
     def append(self, token: int) -> None:
         self._position += 1
+        self._recent.append(token)
         if self._bans:
             self._bans.append(token)
         self._counts[token] += 1
@@ -93,11 +96,9 @@ class Sampler:
         sampling = self.sampling
         repeated = penalty = banned = None
         if sampling.repetition_penalty != 1:
-            repeated = np.append(self._seen, np.array(guessed, np.int64))
+            repeated = self._repeated(guessed)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            counts = self._counts.copy()
-            counts.update(guessed)
-            times = Edit.of(counts)
+            times = Edit.of(self._counted(guessed))
             amounts = -sampling.presence_penalty - sampling.frequency_penalty * times.amounts
             penalty = Edit(times.tokens, amounts)
         if self._bans:
@@ -108,6 +109,21 @@ class Sampler:
     def uniform(self, stream: int) -> float:
         """A number in [0, 1) for the next position."""
         return (self._key(0, stream) >> 11) / 2**53
+
+    def _repeated(self, guessed: Sequence[int]) -> Ids:
+        if self.sampling.penalty_window:
+            return np.array(self._window(guessed), np.int64)
+        return np.append(self._seen, np.array(guessed, np.int64))
+
+    def _counted(self, guessed: Sequence[int]) -> Counter[int]:
+        if self.sampling.penalty_window:
+            return Counter(self._window(guessed))
+        counts = self._counts.copy()
+        counts.update(guessed)
+        return counts
+
+    def _window(self, guessed: Sequence[int]) -> list[int]:
+        return [*self._recent, *guessed][-self.sampling.penalty_window :]
 
     def _key(self, ahead: int, stream: int) -> int:
         packed = struct.pack("<4Q", *self._identity, self._position + ahead, stream)
