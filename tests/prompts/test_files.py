@@ -153,6 +153,8 @@ def test_no_cell_is_ever_taken_for_the_header(tmp_path):
     ("text", "contents"),
     [
         ("prompt\nHello, you\nHi, there\nprompt\n", ["Hello, you", "Hi, there", "prompt"]),
+        ("sep=,\nprompt\na\n", ["a"]),
+        ("Title\n\nprompt\na\n", ["a"]),
         (",prompt\n0,a\n1,b\n", ["a", "b"]),
         ("Title,\nprompt,notes\na,\nb,\n", ["a", "b"]),
         ("Title\nMade on,Monday\nid,prompt,notes\n1,a,x\n2,b,y\n", ["a", "b"]),
@@ -240,6 +242,7 @@ def test_columns_templates_and_settings(tmp_path):
         ("a.csv", "Prompt\nid,prompt\n1,a\n", "line 1 or line 2 may be the header"),
         ("a.csv", '"prompt\na\n', "line 1: a quoted cell"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "line 3: not valid JSON"),
+        ("a.json", '// mine\n[\n"a",\n"b"\n]', "line 1: not valid JSON"),
         ("a.json", '[\n{"prompt": "a"},\n', "not closed"),
         ("a.json", "[\n" + '"long enough",\n' * 9000 + "oops]", "line 9002"),
         ("a.xlsx", b"PK\3\4", "save its sheet as CSV"),

@@ -79,7 +79,7 @@ class PromptFile:
                 case "csv" | "tsv":
                     yield from self._table(file)
                 case _:
-                    yield from read_json(file)
+                    yield from read_json(file, is_lines=self.format == "jsonl")
 
     def _text(self, file: TextIO) -> Records:
         asked = {*self.columns.chosen, *map(column_key, self.columns.keep)}

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import count, islice
 from typing import TextIO
 
 from foretell.core.errors import ForetellError
@@ -17,12 +17,21 @@ _ARRAY_AS_A_ROW = re.compile(r".*\]\s*\n\s*[^\s\],]")  # it ends with its line, 
 _INDENTED_OBJECT = re.compile(r'\{\s*\n\s*"')
 
 
-def read_json(file: TextIO) -> Iterator[tuple[int, object]]:
-    """Tools write an array, or a value on each line, under either suffix. The syntax says which."""
+def read_json(file: TextIO, *, is_lines: bool) -> Iterator[tuple[int, object]]:
+    """Tools write an array, or a value on each line, under either suffix. The syntax says which.
+
+    Where the file starts with neither, `is_lines` says whether that is one bad row among others.
+    """
     start = file.read(_PIECE_CHARACTERS).lstrip()
     file.seek(0)
-    is_array = start.startswith("[") and not _ARRAY_AS_A_ROW.match(start)
-    return _values(file) if is_array or _INDENTED_OBJECT.match(start) else _json_lines(file)
+    if start.startswith("["):
+        is_lines = bool(_ARRAY_AS_A_ROW.match(start))
+    elif _INDENTED_OBJECT.match(start):
+        is_lines = False
+    elif not is_lines:
+        is_lines = not any(isinstance(row, Unreadable) for _, row in islice(_json_lines(file), 1))
+        file.seek(0)
+    return _json_lines(file) if is_lines else _values(file)
 
 
 def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, object]]:

@@ -1,6 +1,7 @@
 """CSV and TSV, as spreadsheets save them."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from foretell.prompts.columns import ID_COLUMNS, Unreadable, column_key
 _SEPARATORS = "\t|;,"  # of two that fit equally well, the first is the rarer in prose
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
 _SAMPLE_ROWS = 50  # from which a table's separator and width are taken
+_HINT = re.compile(r"sep=(.)\s*")  # a first line that tells Excel the separator
 _MOST_CELL_CHARACTERS = 1 << 24
 
 
@@ -35,16 +37,22 @@ def find_header(lines: Callable[[], Iterable[str]], wanted: Collection[str]) -> 
     """The first row that is as wide as the table, or None if there are no rows.
 
     Unquoted commas make a table look wider than its header, so the very first row is the header
-    also if it names a wanted column.
+    also if it names a wanted column. In a table of one column, a title is as wide as the rest, and
+    only an empty row sets it apart.
     """
 
     def names_wanted(row: TableRow) -> bool:
         return any(name in wanted for name in row.columns)
 
-    samples = [rows for each in _SEPARATORS if (rows := _sample(lines(), each))]
+    hint = _HINT.fullmatch(next(iter(lines()), ""))
+    separators = hint[1] if hint else _SEPARATORS
+    samples = [rows for each in separators if (rows := _sample(lines(), each)[bool(hint) :])]
     if not samples:
         return next(_rows(lines(), ","), None)  # which raises if the first row is broken
-    header = _first_as_wide(max(samples, key=_regularity))
+    header = _first_as_wide(table := max(samples, key=_regularity))
+    if header.width == 1 and table[1:] and not names_wanted(header):
+        is_set_apart = table[1].line > header.line + 1 and table[1].width == 1
+        header = table[1] if is_set_apart and names_wanted(table[1]) else header
     tops = [rows[0] for rows in samples if names_wanted(rows[0])]
     top = max(tops, key=lambda row: len(row.cells), default=header)
     if top.line != header.line and names_wanted(header):
