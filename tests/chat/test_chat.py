@@ -121,14 +121,13 @@ def test_a_declared_response_template_is_used(target):
     assert calls_of(message) == [("tides", ARGUMENTS)]
 
 
-def test_an_unknown_format_is_warned_of_and_replaced(target, caplog):
+def test_an_unknown_format_is_replaced(target):
     llm = actor(target, CALL, words(template("RUN {{ f.name }} WITH {{ f.arguments }}")))
     assert calls_of(llm.generate([USER, calling(), RESULT], tools=[TIDES]).message)
-    assert "format of calls is unknown" in caplog.text
     assert "RUN" not in last_prompt(llm)
 
 
-def test_schemas_that_libraries_write_and_forced_text_that_spells_an_added_token(target, caplog):
+def test_schemas_that_libraries_write_and_forced_text_that_spells_an_added_token(target):
     branches = [
         {"type": "object", "properties": {"a": {"type": kind}}} for kind in ("null", "boolean")
     ]
@@ -142,4 +141,3 @@ def test_schemas_that_libraries_write_and_forced_text_that_spells_an_added_token
     response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
     parsed = actor(target).generate([USER], response_format=response_format).parsed
     assert (list(parsed), parsed["tag"]) == (list(properties), "<think>")
-    assert "uniqueItems" in caplog.text

@@ -8,7 +8,7 @@ from foretell.chat.formats import FORMATS, HERMES, relatives
 from foretell.chat.parser import Expectation, ReplyParser, ThinkTags
 from foretell.chat.tools import Offer
 from foretell.core.results import as_message
-from foretell.text.grammar import Lark
+from foretell.text.lark import Lark
 from foretell.text.tokenizer import Tokenizer
 
 import actors
@@ -109,7 +109,7 @@ NOW = ("now", '{"at": "Köln"}')
         (CALL.removesuffix("</tool_call>"), "", [NOW]),
         ("a < b <tool_ \n", None, []),
         ("x <tool_call>oops</tool_call> y", None, []),
-        (CALL[:24], None, []),
+        (CALL[:24], "", []),
         ("a <think>b</think> c", None, []),
         (f"<think>{CALL}", "", []),
         ("<tool_call>{'arguments': {'at': 'K\\xf6ln',}, 'name': 'now'}</tool_call>", "", [NOW]),

@@ -1,6 +1,7 @@
 import pytest
 import tokenizers
 
+from foretell.chat.parser import Expectation, ReplyParser
 from foretell.text.stream import TextStream
 from foretell.text.tokenizer import Tokenizer
 
@@ -10,12 +11,14 @@ BYTES = Tokenizer("bytes", tiny.tokenizer())
 
 
 def pieces(text, stops=(), cut=None):
-    stream, out = TextStream(BYTES.decode, stops), []
+    stream, parser, out = TextStream(BYTES.decode), ReplyParser(Expectation(), stops), []
     for token in BYTES.encode(text, special=False)[:cut]:
-        out.append(stream.push(token).plain)
-        if stream.stopped:
+        parser.push(stream.push(token), last=False)
+        out.append(stream.release(parser.held))
+        if parser.stopped:
             break
-    return [*out, stream.flush().plain]
+    parser.push("", last=True)
+    return [*out, stream.release(parser.held)]
 
 
 def test_characters_split_over_tokens_arrive_whole():
@@ -51,16 +54,16 @@ def test_text_is_held_no_longer_than_it_must_be():
 def test_byte_fallback_at_the_end_of_a_prompt_does_not_spoil_the_answer(prompt, answer, inside):
     decoder = tokenizers.decoders.ByteFallback()
     tokens, cut = list((prompt + answer).encode()), len(prompt.encode()) + inside * (answer != "ok")
-    stream = TextStream(lambda ids: decoder.decode([f"<0x{i:02X}>" for i in ids]), (), tokens[:cut])
-    assert "".join(stream.push(token).plain for token in tokens[cut:]) == answer
+    stream = TextStream(lambda ids: decoder.decode([f"<0x{i:02X}>" for i in ids]), tokens[:cut])
+    assert "".join(stream.push(token) for token in tokens[cut:]) == answer
 
 
 def test_a_sentencepiece_space_is_kept_between_words_and_after_a_raw_prompt():
     decoder, words = tokenizers.decoders.Metaspace(), ["▁one", "▁two", "s", "▁"]
 
     def text(tokens, continues=()):
-        stream = TextStream(lambda ids: decoder.decode([words[i] for i in ids]), (), continues)
-        return "".join(stream.push(token).plain for token in tokens)
+        stream = TextStream(lambda ids: decoder.decode([words[i] for i in ids]), continues)
+        return "".join(stream.push(token) for token in tokens)
 
     assert text([0, 1, 2, 3, 0]) == "one twos  one"
     assert text([1], continues=[0]) == " two"

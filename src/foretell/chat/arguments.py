@@ -1,29 +1,37 @@
 """The ways in which a call's arguments are written. Each can be read, written and enforced."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from string import Template
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import regex
 
 from foretell.chat import literals
-from foretell.chat.literals import GEMMA_QUOTE, as_gemma, as_json
+from foretell.chat.literals import as_gemma, as_json
 from foretell.chat.scanner import END, Malformed, Reading, Scanner, Sink, loosely
-from foretell.chat.tools import Schema, Tool, alternatives, properties, type_of
-from foretell.text.grammar import Lark, literal
-from foretell.text.schemas import resolved
+from foretell.chat.tools import Tool
+from foretell.chat.values import GEMMA, JSON, PYTHON, Keys, Values
+from foretell.text.lark import Lark, literal
+from foretell.text.schemas import type_of
 
-_GEMMA_DEPTH = 6  # of a schema, below which any value will do
+
+class Ending(NamedTuple):
+    """Patterns for what follows a call's arguments."""
+
+    first: str  # the format's next tag
+    whole: str  # enough of the format that it cannot be part of a value
 
 
 class Syntax(Protocol):
-    def start(self, closer: str) -> str:
-        """A pattern for how they begin. `closer` is the format's text after them."""
+    def start(self, ending: Ending) -> str:
+        """A pattern for how they begin."""
 
-    def read(self, scanner: Scanner, sink: Sink, tool: Tool | None, closer: str) -> Reading[None]:
+    def read(
+        self, scanner: Scanner, sink: Sink, tool: Tool | None, ending: Ending
+    ) -> Reading[None]:
         """Passes them on as JSON."""
 
     def write(self, arguments: Mapping[str, Any]) -> str: ...
@@ -31,37 +39,22 @@ class Syntax(Protocol):
     def rule(self, lark: Lark, tool: Tool) -> str: ...
 
 
-def _members(lark: Lark, schema: Schema, rules: Mapping[str, str], separator: str) -> str:
-    """An object's members in the schema's order, of which only the required ones must come."""
-    required = schema.get("required")
-    first = later = '""'  # the rules for those that are left: with none before them, and with some
-    for key, rule in reversed(list(rules.items())):
-        optional = not (isinstance(required, list) and key in required)
-        first = lark.rule(f"{rule} {later}" + f" | {first}" * optional)
-        later = lark.rule(f"({literal(separator)} {rule}){'?' * optional} {later}")
-    return first
-
-
-def _json_rule(lark: Lark, schema: object, tool: Tool) -> str:
-    shared = {key: tool.schema[key] for key in ("$defs", "definitions") if key in tool.schema}
-    return lark.json({**shared, **(schema if isinstance(schema, Mapping) else {})})
-
-
 class Json:
     """`{"port": "Brest"}`"""
 
-    def start(self, closer: str) -> str:
+    def start(self, ending: Ending) -> str:
         return r"\s*+\{"
 
-    def read(self, scanner: Scanner, sink: Sink, tool: Tool | None, closer: str) -> Reading[None]:
+    def read(
+        self, scanner: Scanner, sink: Sink, tool: Tool | None, ending: Ending
+    ) -> Reading[None]:
         yield from literals.read_value(scanner, sink)
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         return as_json(arguments)
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        closed = {"additionalProperties": False} if "properties" in tool.schema else {}
-        return lark.json({"type": "object", **closed, **tool.schema})
+        return f'"{{" {Values(lark, tool, JSON).arguments(JSON.keys, ", ")} "}}"'
 
 
 class Gemma(Json):
@@ -71,44 +64,18 @@ class Gemma(Json):
         return as_gemma(arguments)
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        string = lark.rule(f"{literal(GEMMA_QUOTE)} {lark.text_through(GEMMA_QUOTE)}")
-        scalar = lark.json({"type": ["number", "boolean", "null"]})
-        member = lark.rule(r'/[\w-]+/ ":" ' + (anything := lark.name()))
-        any_object = lark.rule(f'"{{" ({member} ("," {member})*)? "}}"')
-        any_array = lark.rule(f'"[" ({anything} ("," {anything})*)? "]"')
-        lark.define(anything, f"{string} | {scalar} | {any_object} | {any_array}")
-
-        def value(given: object, depth: int) -> str:
-            schema = resolved(given, tool.schema) if depth else {}
-            kind = schema.get("type")
-            if isinstance(values := schema.get("enum"), list) or "const" in schema:
-                return lark.choice(map(as_gemma, values or [schema.get("const")]))
-            kinds = [{**schema, "type": each} for each in kind] if isinstance(kind, list) else ()
-            if choices := kinds or alternatives(schema):
-                return lark.rule(" | ".join(value(each, depth - 1) for each in choices))
-            if kind == "array":
-                item = value(schema.get("items"), depth - 1)
-                return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
-            if "properties" in schema:
-                listed = sorted(properties(schema, tool.schema).items())  # as its template does
-                rules = {
-                    key: f"{literal(key + ':')} {value(each, depth - 1)}" for key, each in listed
-                }
-                return lark.rule(f'"{{" {_members(lark, schema, rules, ",")} "}}"')
-            if kind in ("integer", "number", "boolean", "null"):
-                return lark.json(schema)
-            return {"string": string, "object": any_object}.get(str(kind), anything)
-
-        return value({"type": "object", **tool.schema}, _GEMMA_DEPTH)
+        return f'"{{" {Values(lark, tool, GEMMA).arguments(GEMMA.keys, ",")} "}}"'
 
 
 class Python:
     """`(port="Brest")`"""
 
-    def start(self, closer: str) -> str:
+    def start(self, ending: Ending) -> str:
         return r"\("
 
-    def read(self, scanner: Scanner, sink: Sink, tool: Tool | None, closer: str) -> Reading[None]:
+    def read(
+        self, scanner: Scanner, sink: Sink, tool: Tool | None, ending: Ending
+    ) -> Reading[None]:
         yield from scanner.expect(r"\(")
         yield from literals.read_items(scanner, sink, "(", keyed=True)
 
@@ -120,12 +87,8 @@ class Python:
         return f"({', '.join(written)})"
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        rules = {}
-        for key, schema in properties(tool.schema, tool.schema).items():
-            is_flag = tool.types_of(key) == {"boolean"}
-            value = lark.choice(["True", "False"]) if is_flag else _json_rule(lark, schema, tool)
-            rules[key] = f"{literal(key + '=')} {value}"
-        return f'"(" {_members(lark, tool.schema, rules, ", ")} ")"'
+        keys = Keys("", "=", r"/\w+/")
+        return f'"(" {Values(lark, tool, PYTHON).arguments(keys, ", ")} ")"'
 
 
 @dataclass(frozen=True)
@@ -135,31 +98,27 @@ class Tagged:
     before: str  # with $key, and perhaps $string, which says whether the value is one
     after: str
 
-    def start(self, closer: str) -> str:
-        return f"(?:{loosely(self.before.partition('$')[0])}|{loosely(closer.split()[0])})"
+    def start(self, ending: Ending) -> str:
+        return f"(?:{loosely(self.before.partition('$')[0])}|{ending.first})"
 
-    def read(self, scanner: Scanner, sink: Sink, tool: Tool | None, closer: str) -> Reading[None]:
-        # A closing tag ends a value only where the call goes on as it should.
-        newline = r"\n?" * self.after.startswith("\n")
-        end = rf"{newline}{regex.escape(self.after.strip())}(?={self.start(closer)}|\s*+{END})"
-        separator = "{"
+    def read(
+        self, scanner: Scanner, sink: Sink, tool: Tool | None, ending: Ending
+    ) -> Reading[None]:
+        separator, unseen = "{", dict(tool.types if tool else {})
         while opener := (yield from scanner.match(loosely(self.before))):
             if self.before.endswith("\n"):
                 yield from scanner.match(r"\n")
             key, marked = opener["key"].strip(), opener.groupdict().get("string")
             sink(f"{separator}{as_json(key)}: ")
-            types = tool.types_of(key) if tool and not marked else set()
+            types = tool.types.get(key, set()) if tool and not marked else set()
             is_string, parts = marked == "true" or types == {"string"}, list[str]()
+            unseen.pop(key, None)
             sink('"' * is_string)
-            if not (
-                yield from scanner.until(
-                    end, literals.escaping(sink) if is_string else parts.append
-                )
-            ):
-                raise Malformed
+            into = literals.escaping(sink) if is_string else parts.append
+            yield from self._read_value(scanner, into, unseen, ending)
             sink('"' if is_string else as_json(_typed("".join(parts), types)))
             separator = ", "
-        yield from scanner.expect(f"(?={loosely(closer.split()[0])})")
+        yield from scanner.expect(f"(?={ending.first})")
         sink("{}" if separator == "{" else "}")
 
     def write(self, arguments: Mapping[str, Any]) -> str:
@@ -171,19 +130,39 @@ class Tagged:
         )
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        rules = {}
-        for key, schema in properties(tool.schema, tool.schema).items():
-            is_string = "string" in (tool.types_of(key) or {"string"})
-            values = resolved(schema, tool.schema).get("enum")
-            if not is_string:
-                value = f"{_json_rule(lark, schema, tool)} {literal(self.after)}"
-            elif isinstance(values, list):
-                value = lark.choice(f"{each}{self.after}" for each in values)
-            else:
-                tag = self.after.strip()
-                value = f"{lark.text_through(tag)} {literal(self.after.partition(tag)[2])}"
-            rules[key] = f"{literal(self._opener(key, is_string))} {value}"
-        return _members(lark, tool.schema, rules, "")
+        return Values(lark, tool, JSON).arguments(self._keys(True), "", self._member)
+
+    def _read_value(
+        self, scanner: Scanner, sink: Sink, unseen: Container[str], ending: Ending
+    ) -> Reading[None]:
+        """A closing tag ends it only where the call goes on as it should. Where the model leaves
+        that tag out, the end of the call does, or an argument that the tool still lacks."""
+        newline = r"\n?" * self.after.startswith("\n")
+        closed = rf"{regex.escape(self.after.strip())}(?={self.start(ending)}|\s*+{END})"
+        opener = loosely(self.before).removeprefix(r"\s*+")
+        pattern = rf"{newline}{closed}|\n?(?={ending.whole})|\n?(?P<opener>{opener})"
+        while found := (yield from scanner.until(pattern, sink)):
+            if not found["opener"]:
+                return
+            if found["key"].strip() in unseen:
+                scanner.at -= len(found[0])
+                return
+            sink(found[0])
+        raise Malformed
+
+    def _member(self, values: Values, key: Callable[[Keys], str], schema: object) -> str:
+        choices = []
+        for each in values.variants(schema) or [{}]:
+            if each.get("type") in ("string", None):
+                choices.append(f"{key(self._keys(True))} {values.text(each, self.after)}")
+            if each.get("type") != "string":
+                value = values.variant(each)
+                choices.append(f"{key(self._keys(False))} {value} {literal(self.after)}")
+        return " | ".join(choices)
+
+    def _keys(self, is_string: bool) -> Keys:
+        before, _, after = self._opener("$key", is_string).partition("$key")
+        return Keys(before, after, r'/[^<>"\n]+/')
 
     def _opener(self, key: str, is_string: bool) -> str:
         return Template(self.before).substitute(key=key, string=json.dumps(is_string))

@@ -5,23 +5,25 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from foretell.chat.constraints import AfterReasoning, Reasoning, answer_rule
+from foretell.chat.constraints import AfterReasoning, Reasoning, answer_rule, no_call_rule
 from foretell.chat.controls import Controls
-from foretell.chat.declared import DeclaredParser, declared_think_tags
+from foretell.chat.declared import DeclaredParser, declared_think_tags, declared_triggers
 from foretell.chat.formats import HERMES, CallFormat, relatives
 from foretell.chat.messages import normalized
 from foretell.chat.parser import Expectation, ReplyParser, ThinkTags
 from foretell.chat.probes import Probes
 from foretell.chat.rendering import Renderer
-from foretell.chat.tools import Offer, Tool
-from foretell.core.errors import ForetellError
+from foretell.chat.tools import Offer
+from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Grammar, Parser
 from foretell.core.sequence import Conversation
-from foretell.text.grammar import Compiled, Grammars, Lark
+from foretell.text.grammar import Compiled, Grammars
+from foretell.text.lark import Lark
+from foretell.text.response_format import ResponseFormat
 from foretell.text.tokenizer import Tokenizer
 from foretell.text.vocabulary import Vocabulary
 
-_WRAPPERS = ("<response>", "</response>")  # Granite 3's, around an answer that follows reasoning
+_WRAPPER = ("<response>", "</response>")  # Granite 3's, around an answer that follows reasoning
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,15 @@ class Asked:
     think: bool | int | None = None
     continues: bool = False  # the final message
     inline: bool = False  # reasoning stays in the content
-    response_format: object = None
+    response_format: ResponseFormat | None = None
 
 
 @dataclass(frozen=True)
 class Prepared:
     text: str  # it may hold marks, so `Chat.tokens` must see its tokens
     conversation: Conversation
-    parser: Callable[[], Parser]
+    parser: Callable[[Sequence[str]], Parser]
     grammar: Callable[[Parser], Grammar] | None
-    warnings: Mapping[str, str]  # by the name of the setting
 
 
 class Chat:
@@ -94,19 +95,18 @@ class Chat:
             inline=asked.inline,
             formats=relatives(self._format) if asked.offer.callable else (),
             offer=asked.offer,
-            ignored=[tag for tag in _WRAPPERS if tag in text and not asked.inline],
+            wrapper=_WRAPPER if self._asks_for_wrapper(asked, text) else None,
         )
-        parser: Callable[[], Parser] = partial(ReplyParser, expected)
+        parser: Callable[[Sequence[str]], Parser] = partial(ReplyParser, expected)
         if self._declared:
             parser = partial(DeclaredParser, self._declared, text, asked.offer)
         reasons = expected.think is not None and self.probes.think_tags is not None
         answer = self._answer_grammar(asked, spaced=reasons)
-        warnings = self._warnings(asked) | dict(answer.warnings if answer else {})
         limit = 0 if asked.think is False else None if asked.think is True else asked.think
         grammar: Callable[[Parser], Grammar] | None = answer
         if reasons and (answer or limit is not None):
             grammar = partial(AfterReasoning, self._reasoning(think, limit), answer)
-        return Prepared(text, conversation, parser, grammar, warnings)
+        return Prepared(text, conversation, parser, grammar)
 
     def tokens(self, text: str, encoded: list[int]) -> list[int]:
         return self._renderer.tokens(text, encoded)
@@ -140,11 +140,19 @@ class Chat:
             variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(asked.think))
         return variables | dict(asked.variables)
 
+    def _asks_for_wrapper(self, asked: Asked, text: str) -> bool:
+        """Whether the template itself asks for it, and not only a message that the prompt holds."""
+        pair = "".join(_WRAPPER)
+        if asked.inline or asked.response_format or pair not in self.probes.source:
+            return False
+        return text.count(pair) > repr((asked.messages, asked.offer.tools)).count(pair)
+
     def _answer_grammar(self, asked: Asked, *, spaced: bool) -> Compiled | None:
         offer, lark = asked.offer, Lark()
-        content = lark.response_format(asked.response_format)
-        strict = any(tool.function.get("strict") for tool in offer.callable)
-        free = not (offer.required or strict or self._is_general)
+        content = asked.response_format.rule(lark) if asked.response_format else None
+        if offer.tools and not offer.callable and not content:
+            return self.grammars.compile(lark, no_call_rule(lark, self._triggers, offer))
+        free = not (offer.held or offer.is_narrowed or self._is_general)
         binds_calls = offer.callable and (content or not free)
         if binds_calls and self._declared and not self.probes.call_format:
             if content or offer.required:
@@ -152,36 +160,22 @@ class Chat:
                     f"no grammar is known for the calls of {self._tokenizer.name}, so it takes "
                     "neither a required call nor tools with a response_format"
                 )
-            binds_calls = False
+            binds_calls = False  # they are only checked
         if not content and not binds_calls:
             return None
         format = self._format if binds_calls else None
-        try:
-            return self.grammars.compile(
-                lark, answer_rule(lark, content, format, offer, spaced=spaced, free=free)
-            )
-        except ForetellError:
-            if strict or not any(tool.schema for tool in offer.callable):
-                raise
-        loose = tuple(Tool({**tool.function, "parameters": {}}) for tool in offer.callable)
-        compiled = self._answer_grammar(
-            replace(asked, offer=replace(offer, callable=loose)), spaced=spaced
-        )
-        problem = {"tools": "a tool's schema cannot be enforced, so any arguments are allowed"}
-        return compiled and replace(compiled, warnings={**compiled.warnings, **problem})
+        with explained("the tools' schemas are not valid"):
+            rule = answer_rule(lark, content, format, offer, spaced=spaced, free=free)
+        return self.grammars.compile(lark, rule)
+
+    @property
+    def _triggers(self) -> list[str]:
+        if self._declared and not self.probes.call_format:
+            return declared_triggers(self._declared)
+        return [each.trigger for each in relatives(self._format)]
 
     def _reasoning(self, think: ThinkTags, limit: int | None) -> Reasoning:
         added = self.probes.added
         closer = [added[think.closer]] if think.closer in added else None
         closer = closer or self.vocabulary.encode(think.closer.encode())
         return Reasoning(added.get(think.opener), closer, limit, self.ends, self._vocab_size)
-
-    def _warnings(self, asked: Asked) -> dict[str, str]:
-        warnings = {}
-        if asked.offer.tools and self._is_general and self.probes.takes_tools:
-            warnings["tools"] = (
-                "the template's own format of calls is unknown; a general one is used"
-            )
-        if not self._declared and not self.probes.splits_reasoning:
-            warnings["reasoning"] = "the template's format is unknown, so it stays in the content"
-        return warnings

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from foretell.chat.formats import CallFormat
 from foretell.chat.tools import Offer
 from foretell.core.protocols import Grammar, Parser
-from foretell.text.grammar import Lark, literal
+from foretell.text.lark import ANY_TEXT, Lark, lexeme, literal, without
 
 _SPACE = r"/[ \n]{0,4}/"  # bounded, or a small model may write nothing else
 
@@ -38,6 +38,17 @@ def answer_rule(
     elif format:
         choices += [format.rule(lark, offer, triggered=False), r"/[^{ \n](.|\n)*/"]
     return f"{_SPACE * spaced} ({' | '.join(choices)})"
+
+
+def no_call_rule(lark: Lark, triggers: Sequence[str], offer: Offer) -> str:
+    """Any text in which no call begins. An empty trigger stands for a call in bare JSON."""
+    # With only a tag's last bracket banned, a model would write the call without it.
+    stems = [trigger.rstrip(">]") for trigger in triggers if trigger]
+    terms = [without(stems) if stems else ANY_TEXT]
+    if "" in triggers:
+        names = " | ".join(lexeme(f'{tool.name}"') for tool in offer.tools)
+        terms.append(rf'~(/\s*(<\|python_tag\|>)?\{{[^{{}}]*"name": ?"/ ({names}) {ANY_TEXT})')
+    return lark.terminal(" & ".join(terms))
 
 
 @dataclass(frozen=True)

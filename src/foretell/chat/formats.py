@@ -7,16 +7,17 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from string import Template
 from typing import Any, Protocol
 
 import regex
 
 from foretell.chat import literals
-from foretell.chat.arguments import Gemma, Json, Python, Syntax, Tagged
-from foretell.chat.scanner import Malformed, Reading, Scanner, loosely
+from foretell.chat.arguments import Ending, Gemma, Json, Python, Syntax, Tagged
+from foretell.chat.scanner import END, Malformed, Reading, Scanner, loosely
 from foretell.chat.tools import Offer, Tool
-from foretell.text.grammar import Lark, literal
+from foretell.text.lark import Lark, literal
 
 _SEPARATOR = r"\s*+[,;]?"
 
@@ -32,6 +33,8 @@ class Calls(Protocol):
     def add_arguments(self, text: str) -> None: ...
 
     def end_call(self) -> Reading[None]: ...
+
+    def break_off(self) -> Reading[None]: ...
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,13 @@ class CallFormat:
                     begun = True
                     try:
                         yield from arguments
-                    except Malformed:  # the call stays unfinished, and what is left is content
-                        return True
+                    except Malformed:
+                        yield from out.break_off()
                     yield from out.end_call()
         scanner.at = start
-        if begun:
-            yield from scanner.match(loosely(self.section[1]))
+        is_open = begun and not (yield from scanner.match(loosely(self.section[1])))
+        if is_open and (yield from scanner.match(r"(?=\s*+(?:[,;{]|<(?!/)))")):  # another call
+            yield from out.break_off()
         return begun
 
     def rule(self, lark: Lark, offer: Offer, *, triggered: bool) -> str:
@@ -104,17 +108,28 @@ class CallFormat:
         others = f"({literal(self.separator)} {call(head)})*" if offer.parallel else ""
         return lark.rule(f"{first} {others} {literal(closer)}")
 
+    @cached_property
+    def _ending(self) -> Ending:
+        head, _, tail = self.call.partition("$arguments")
+        first, last = loosely("".join(tail.split()[:1])), tail + self.section[1]
+        is_one_tag = len(last.split()) == 1  # which a value may well hold
+        whole = regex.escape(last) + rf"\s*+{END}" * is_one_tag
+        again = f"{regex.escape(tail + self.separator)}{loosely(head)}"
+        return Ending(first, f"{whole}|{again}{self.arguments.start(Ending(first, ''))}")
+
     def _read_head(self, scanner: Scanner, out: Calls) -> Reading[Reading[None]]:
         """Begins the call, and returns what reads the rest of it."""
         head, _, tail = self.call.partition("$arguments")
-        pattern = f"{_SEPARATOR}{loosely(head)}(?={self.arguments.start(tail)})"
+        pattern = f"{_SEPARATOR}{loosely(head)}(?={self.arguments.start(self._ending)})"
         name = (yield from scanner.expect(pattern))["name"]
         if not out.is_certain and not _tool(out, name):
             raise Malformed
         out.begin_call(name)
 
         def rest() -> Reading[None]:
-            yield from self.arguments.read(scanner, out.add_arguments, _tool(out, name), tail)
+            yield from self.arguments.read(
+                scanner, out.add_arguments, _tool(out, name), self._ending
+            )
             for tag in tail.split():
                 yield from scanner.match(loosely(tag))
 

@@ -1,17 +1,18 @@
 """A reply's text into reasoning, content and calls, as it arrives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import regex
 
 from foretell.chat.formats import CallFormat
-from foretell.chat.scanner import Reading, Scanner, loosely
+from foretell.chat.scanner import END, Reading, Scanner, loosely
 from foretell.chat.tools import Offer
 from foretell.core.results import Part, PartKind
 
 _NOTHING = "(?!)"
+UNCLOSED = "the model ended its turn inside its reasoning, with no answer"
 
 
 class ThinkTags(NamedTuple):
@@ -29,91 +30,147 @@ class Expectation:
     inline: bool = False  # the reasoning stays in the content, tags and all
     formats: Sequence[CallFormat] = ()
     offer: Offer = Offer()  # noqa: RUF009 (it is frozen)
-    ignored: Sequence[str] = ()  # tags that only wrap the content
+    wrapper: tuple[str, str] | None = None  # tags around the answer, which are dropped
 
 
 class ReplyParser:
-    """Reasoning counts only at the start, and calls only after it. White space beside either is
-    dropped. A call that is cut off or malformed keeps its arguments so far, which are not JSON."""
+    """A Parser. Reasoning counts only at the start, and calls only after it. White space beside
+    either is dropped. A call that is cut off keeps its arguments so far, which are not JSON."""
 
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: Expectation, stops: Sequence[str] = ()) -> None:
         self.offer = expected.offer
         self.may_reason = expected.think is not None  # nothing but white space has come yet
         self.reasoning = expected.opened
-        self.complete = False  # it has made the one call that it may
+        self.complete = False
+        self.stopped: str | None = None
+        self.held = 0
+        self.fault: str | None = None
         self.is_certain = False
         self._expected = expected
+        self._stops = stops
         self._scanner = Scanner()
+        self._undecided: int | None = None  # where a call may be beginning
         self._parts: list[Part] = []
+        self._answer: list[str] = []
+        self._call: list[str] = []  # the name and arguments of one that is not yet whole
         self._space = ""  # held back
         self._trimming = False  # white space is dropped until something else comes
         self._called = False
         self._reader = self._read()
 
+    @property
+    def answer(self) -> str:
+        return "".join(self._answer)
+
     def push(self, text: str, *, last: bool) -> list[Part]:
         self.may_reason = self.may_reason and not text.strip()
         self._scanner.push(text, last=last)
         next(self._reader, None)
+        left = self._scanner.forget(
+            self._scanner.at if self._undecided is None else self._undecided
+        )
+        self.held = left if self.stopped or (self._stops and not self.complete and not last) else 0
         parts, self._parts = self._parts, []
         return parts
 
     def begin_call(self, name: str) -> None:
         self._parts.append(Part("call", name))
-        self._space, self._called = "", True
+        self._space, self._called, self._call, self._undecided = "", True, [name], None
 
     def add_arguments(self, text: str) -> None:
         if text:
             self._parts.append(Part("arguments", text))
+            self._call.append(text)
 
     def end_call(self) -> Reading[None]:
+        (name, *arguments), self._call = self._call, []
+        self.fault = self.offer.fault_in(name, "".join(arguments))
         self.complete = not self.offer.parallel
-        while self.complete:
+        self._undecided = self._scanner.at
+        while self.complete or self.fault:
+            yield
+
+    def break_off(self) -> Reading[None]:
+        call = f"call to {self._call[0]!r}" if self._call else "tool call"
+        self.fault = f"the model's {call} breaks off or is malformed"
+        while True:
             yield
 
     def _read(self) -> Reading[None]:
+        scanner, formats, wrapper = self._scanner, self._expected.formats, self._expected.wrapper
         if think := self._expected.think:
             yield from self._read_reasoning(think)
-        formats, ignored = self._expected.formats, self._expected.ignored
+        if wrapper:
+            yield from scanner.match(r"\s*+" + regex.escape(wrapper[0]))
         if formats and not formats[0].trigger:
-            yield from self._scanner.match(r"\s*+<\|python_tag\|>")
-            yield from formats[0].read(self._scanner, self)
-        tags = dict.fromkeys([*(each.trigger for each in formats if each.trigger), *ignored])
-        pattern = "|".join(map(regex.escape, tags)) or _NOTHING
-        while found := (yield from self._scanner.until(pattern, self._add_content)):
-            self._scanner.at = found.start()
-            for each in formats:
-                self.is_certain = each is formats[0]
-                if each.trigger and (yield from each.read(self._scanner, self)):
-                    if not self.is_certain:  # it left out only the first of its own outer tags
-                        yield from self._scanner.match(loosely(formats[0].closer))
-                    break
-            else:
-                self._scanner.at = found.end()
-                self._add_content("" if found[0] in ignored else found[0])
+            yield from scanner.match(r"\s*+<\|python_tag\|>")
+            yield from self._read_calls(formats[0])
+        tags = _any_of(dict.fromkeys(each.trigger for each in formats if each.trigger))
+        closer = rf"{regex.escape(wrapper[1])}(?=\s*+(?:{END}|{tags}))" if wrapper else _NOTHING
+        stops = [f"(?P<stop>{_any_of(sorted(self._stops))})"] if self._stops else []
+        pattern = f"(?P<trigger>{tags})|{closer}"
+        while found := (yield from scanner.until(pattern, self._add_content, *stops)):
+            if found.lastgroup:
+                scanner.at -= len(found[0])
+            if found.lastgroup == "stop":
+                self.stopped = found[0]
+                break
+            if found.lastgroup == "trigger":
+                yield from self._read_after(found[0])
         if self._space and not self._called:
+            self._answer.append(self._space)
             self._parts.append(Part("content", self._space))
 
+    def _read_after(self, trigger: str) -> Reading[None]:
+        """Calls, a broken call, or the tag as a word in the answer."""
+        scanner, formats = self._scanner, self._expected.formats
+        for each in formats:
+            self.is_certain = each is formats[0]
+            if each.trigger and (yield from self._read_calls(each)):
+                if not self.is_certain:  # it left out only the first of its own outer tags
+                    yield from scanner.match(loosely(formats[0].closer))
+                return
+        names = _any_of(tool.name for tool in self.offer.tools)
+        begun = rf"\s*+(?:[{{\[]|<(?!/)|[\w-]*+{END}|(?:{names})[^\w ])"
+        if trigger == formats[0].trigger and (
+            yield from scanner.match(regex.escape(trigger) + begun)
+        ):
+            yield from self.break_off()
+        scanner.at += len(trigger)
+        self._add_content(trigger)
+
+    def _read_calls(self, format: CallFormat) -> Reading[bool]:
+        self._undecided = self._scanner.at
+        begun = yield from format.read(self._scanner, self)
+        self._undecided = None
+        return begun
+
     def _read_reasoning(self, think: ThinkTags) -> Reading[None]:
-        scanner, inline = self._scanner, self._expected.inline
+        scanner, closer = self._scanner, regex.escape(think.closer)
         opener = yield from scanner.match(r"\s*+" + regex.escape(think.opener))
         self.reasoning = self.reasoning or bool(opener)
-        if self.reasoning and inline:
-            self._add_content(opener[0] if opener else "")
-            closer = yield from scanner.until(regex.escape(think.closer), self._add_content)
-            self._add_content(closer[0] if closer else "")
-        elif self.reasoning:
+        if not self.reasoning:
+            return
+        if self._expected.inline:
+            self._add("content", opener[0] if opener else "")
+            closed = yield from scanner.until(closer, lambda text: self._add("content", text))
+            self._add("content", closed[0] if closed else "")
+        else:
             yield from scanner.match(regex.escape(think.label))
             self._trimming = True
-            yield from scanner.until(
-                regex.escape(think.closer), lambda text: self._add("reasoning", text)
-            )
+            closed = yield from scanner.until(closer, lambda text: self._add("reasoning", text))
             self._space, self._trimming = "", True
         self.reasoning = False
+        if not closed and not self._expected.inline:
+            self.fault = UNCLOSED
+        # The answer begins after this white space, which no stop string should see.
+        yield from scanner.until(r"(?=\S)", lambda text: self._add("content", text))
 
     def _add_content(self, text: str) -> None:
-        self._add("content", text)
+        self._answer.append(self._add("content", text))
 
-    def _add(self, kind: PartKind, text: str) -> None:
+    def _add(self, kind: PartKind, text: str) -> str:
+        """Returns what it passed on."""
         text = (self._space + text).lstrip() if self._trimming else self._space + text
         may_be_dropped = kind == "reasoning" or self._expected.formats
         certain = text.rstrip() if may_be_dropped else text
@@ -121,3 +178,8 @@ class ReplyParser:
         if certain:
             self._parts.append(Part(kind, certain))
             self._trimming = False
+        return certain
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(regex.escape, texts)) or _NOTHING

@@ -29,20 +29,27 @@ class Scanner:
     """A pattern must end in something fixed, since the first whole match is taken."""
 
     def __init__(self) -> None:
-        self.at = 0
+        self.at = 0  # in all the text so far
         self._text = ""
+        self._forgotten = 0  # characters before `_text`
         self._ended = False
 
     def push(self, text: str, *, last: bool) -> None:
         self._text += text.replace(END, "") + END * last
         self._ended = last
 
+    def forget(self, before: int) -> int:
+        """Drops text to which no reader will go back. Returns how many characters are left."""
+        self._text, self._forgotten = self._text[before - self._forgotten :], before
+        return len(self._text.removesuffix(END))
+
     def match(self, pattern: str) -> "Reading[Match | None]":
         """Moves past the pattern, if it comes next."""
         while True:
-            found = _compiled(pattern).match(self._text, self.at, partial=not self._ended)
+            at = self.at - self._forgotten
+            found = _compiled(pattern).match(self._text, at, partial=not self._ended)
             if not found or not found.partial:
-                self.at = found.end() if found else self.at
+                self.at += len(found[0]) if found else 0
                 return found
             yield
 
@@ -51,22 +58,30 @@ class Scanner:
             raise Malformed
         return found
 
-    def until(self, pattern: str, sink: Sink) -> "Reading[Match | None]":
-        """Passes on all the text before the pattern, and moves past it. None at the end."""
+    def until(self, pattern: str, sink: Sink, *others: str) -> "Reading[Match | None]":
+        """Passes on all the text before the pattern, and moves past it. None at the end.
+
+        One of `others` counts only where it begins before anything that may yet be the pattern.
+        """
         while True:
-            found = _compiled(pattern).search(self._text, self.at, partial=not self._ended)
+            at, partial = self.at - self._forgotten, not self._ended
+            each = (
+                _compiled(p).search(self._text, at, partial=partial) for p in (pattern, *others)
+            )
+            found = min(filter(None, each), key=lambda match: match.start(), default=None)
             stop = found.start() if found else len(self._text) - self._ended
-            if stop > self.at:
-                sink(self._text[self.at : stop])
-                self.at = stop
+            if stop > at:
+                sink(self._text[at:stop])
+                self.at += stop - at
             if found and not found.partial:
-                self.at = found.end()
+                self.at += len(found[0])
                 return found
             if self._ended:
                 return None
             yield
 
 
+@lru_cache(maxsize=512)
 def loosely(text: str) -> str:
     """A pattern for a format's own text, with any white space between its tags and words."""
     words = regex.findall(r"\$[a-z]+|[^\s$>\]]*[>\]]|[^\s$>\]]+", text)

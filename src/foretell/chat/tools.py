@@ -1,15 +1,17 @@
 """The tools that a model is offered."""
 
 import inspect
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
-from foretell.text.schemas import resolved
-
-Schema = Mapping[str, Any]
+from foretell.text.schemas import Schema
+from foretell.text.validation import Validator
+from foretell.text.variants import Variants
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Tool:
             case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
                 fields = {key: value for key, value in function.items() if value is not None}
                 fields.pop("type", None)
-                parameters = fields.pop("parameters", None) or {"type": "object", "properties": {}}
+                parameters = fields.pop("parameters", None) or fields.pop("input_schema", None)
+                parameters = parameters or {"type": "object", "properties": {}}
                 if name and isinstance(parameters, Mapping):
                     first = {
                         key: fields.pop(key) for key in ("name", "description") if key in fields
@@ -42,9 +45,15 @@ class Tool:
                     return Tool(first | {"parameters": parameters} | fields)
         raise checks.refusal("a tool", "a function, or an object with a name and parameters", given)
 
-    def types_of(self, key: str) -> set[str]:
-        """The JSON types that an argument may have. None are known for an undeclared one."""
-        return _types(properties(self.schema, self.schema).get(key), self.schema)
+    @cached_property
+    def types(self) -> Mapping[str, set[str]]:
+        """The JSON types that each declared argument may have. None are known for some."""
+        variants, types = Variants(self.schema), dict[str, set[str]]()
+        for alternative in variants.of(self.schema):
+            for key, schema in alternative.get("properties", {}).items():
+                known = (each["type"] for each in variants.of(schema) if "type" in each)
+                types.setdefault(key, set()).update(known)
+        return types
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class Offer:
     callable: tuple[Tool, ...] = ()  # those of them that it may call
     required: bool = False
     parallel: bool = True
+    held: Mapping[str, Validator] = field(default_factory=dict)  # to their schemas, by name
 
     @staticmethod
     def read(tools: object, choice: Any, parallel: object) -> "Offer":
@@ -65,7 +75,7 @@ class Offer:
         offered = tuple(map(Tool.read, tools or ()))
         match choice:
             case "none":
-                return Offer()
+                return Offer(offered)
             case None | "auto" | "required":
                 mode, chosen = choice, offered
             case {"type": "allowed_tools"} as allowed:
@@ -76,41 +86,43 @@ class Offer:
                 mode, chosen = "required", _named(offered, [choice])
             case _:
                 raise checks.refusal("tool_choice", '"auto", "none", "required" or a tool', choice)
+        checks.one_of("the mode of tool_choice", mode or "auto", ("auto", "required"))
         required = mode == "required"
         if required and not chosen:
             raise ForetellError("tool_choice asks for a tool that is not in tools")
+        held = {
+            tool.name: Validator(tool.schema, f"the schema of the tool {tool.name!r}")
+            for tool in chosen
+            if required or tool.function.get("strict")
+        }
         # A model that is forced to call has no wish to stop calling, so that needs asking for.
-        return Offer(offered, chosen, required, not required if parallel is None else parallel)
+        return Offer(
+            offered, chosen, required, not required if parallel is None else parallel, held
+        )
 
+    @property
+    def is_narrowed(self) -> bool:
+        return len(self.callable) < len(self.tools)
 
-def properties(schema: object, root: Schema) -> Mapping[str, Any]:
-    found = resolved(schema, root).get("properties")
-    return found if isinstance(found, Mapping) else {}
-
-
-def alternatives(schema: Schema) -> Sequence[Any]:
-    found = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    return found if isinstance(found, list) else ()
-
-
-def type_of(value: object) -> str:
-    kinds = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
-    return "null" if value is None else kinds.get(type(value), "object")
-
-
-def _types(given: object, root: Schema, depth: int = 2) -> set[str]:
-    schema = resolved(given, root)
-    declared, values = schema.get("type"), schema.get("enum")
-    types = {str(each) for each in (declared if isinstance(declared, list) else [declared]) if each}
-    if not types and isinstance(values, list):
-        types = set(map(type_of, values))
-    for each in alternatives(schema) if depth else ():
-        types |= _types(each, root, depth - 1)
-    return types | {"null"} if schema.get("nullable") else types
+    def fault_in(self, name: str, arguments: str) -> str | None:
+        """What is wrong with a call that the model has finished, if anything."""
+        if self.is_narrowed and all(tool.name != name for tool in self.callable):
+            return f"the model called {name!r}, which tool_choice does not allow"
+        try:
+            given = json.loads(arguments)
+        except (ValueError, RecursionError):
+            given = None
+        if not isinstance(given, dict):
+            return f"the arguments of the model's call to {name!r} are not a JSON object"
+        if name in self.held and (problem := self.held[name].violation(given)):
+            return f"the model's call to {name!r} does not fit the tool's schema: {problem}"
+        return None
 
 
 def _named(tools: Sequence[Tool], wanted: Sequence[object]) -> tuple[Tool, ...]:
     names = {Tool.read(each).name for each in wanted}
+    if unknown := names - {tool.name for tool in tools}:
+        raise ForetellError(f"tool_choice asks for {min(unknown)!r}, which is not in tools")
     return tuple(tool for tool in tools if tool.name in names)
 
 

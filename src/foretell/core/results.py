@@ -95,16 +95,22 @@ def text_of_kind(kind: PartKind, parts: Iterable[Part]) -> str:
 
 def as_message(parts: Iterable[Part]) -> dict[str, Any]:
     """In the shape of OpenAI's chat API."""
-    message: dict[str, Any] = {"role": "assistant", "content": ""}
-    for kind, text, call_id in parts:
-        if kind == "call":
-            call = {"id": call_id, "type": "function", "function": {"name": text, "arguments": ""}}
-            message.setdefault("tool_calls", []).append(call)
-        elif kind == "arguments":
-            message["tool_calls"][-1]["function"]["arguments"] += text
+    texts: dict[str, list[str]] = {"content": []}
+    calls: list[tuple[Part, list[str]]] = []
+    for part in parts:
+        if part.kind == "call":
+            calls.append((part, []))
+        elif part.kind == "arguments":
+            calls[-1][1].append(part.text)
         else:
-            key = "content" if kind == "content" else "reasoning_content"
-            message[key] = message.get(key, "") + text
+            key = "content" if part.kind == "content" else "reasoning_content"
+            texts.setdefault(key, []).append(part.text)
+    message: dict[str, Any] = {"role": "assistant"} | {k: "".join(v) for k, v in texts.items()}
+    for call, arguments in calls:
+        function = {"name": call.text, "arguments": "".join(arguments)}
+        message.setdefault("tool_calls", []).append(
+            {"id": call.id, "type": "function", "function": function}
+        )
     return message
 
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from foretell.core.errors import AnswerError
 from foretell.core.protocols import Logits
 from foretell.core.results import FinishReason, Part, Piece, Result, Round, as_message
 from foretell.core.sampling import GREEDY, Sampler
@@ -14,7 +15,7 @@ from foretell.engine.accounts import Accounts
 from foretell.engine.counters import Counters
 from foretell.engine.request import Request
 from foretell.engine.trace import trace_round
-from foretell.text.stream import Text, TextStream
+from foretell.text.stream import TextStream
 from foretell.text.tokenizer import Tokenizer
 
 
@@ -32,7 +33,7 @@ class Generation:
         self.request = request
         self.drafters = drafters
         self.accounts = Accounts(drafters)
-        self._parser = request.parser()
+        self._parser = request.parser(request.stop)
         self.sequence = SequenceState(
             tokens=list(request.prompt),
             prompt_length=len(request.prompt),
@@ -57,12 +58,14 @@ class Generation:
         self.prompt_scores: list[Score] = []  # from the prompt's second token on
         self._tokenizer = tokenizer
         continued = request.prompt if request.continues_prompt else ()
-        self._stream = TextStream(tokenizer.decode, request.stop, continued, request.tags)
+        self._stream = TextStream(tokenizer.decode, continued, request.tags)
         self._texts: list[str] = []  # for each new token
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
         self._trace: list[Round] = []
         self._parts: list[Part] = []
+        self._parsed: object = None
+        self._identity, self._hashed = hashlib.sha256(), 0  # of so many tokens, for calls' ids
         self._delivered = self._parts_delivered = 0
 
     @property
@@ -72,7 +75,7 @@ class Generation:
     @property
     def stop_string(self) -> str | None:
         """The stop string that ended it, if one did."""
-        return self._stream.stopped
+        return self._parser.stopped
 
     @property
     def scoring(self) -> bool:
@@ -88,20 +91,21 @@ class Generation:
             self._logprobs.append(score.logprob)
             self._top_logprobs.append(score.top)
 
-        text = Text("", "") if token in request.ends else self._stream.push(token)
-        self._parse(text.tagged, last=False)
-        self.reasoning_tokens += self._parser.reasoning
+        parser = self._parser
+        self._parse("" if token in request.ends else self._stream.push(token), last=False)
+        if parser.fault:
+            raise AnswerError(parser.fault)
+        self.reasoning_tokens += parser.reasoning
         if grammar := sequence.grammar:
             grammar.advance(token)
-        complete = self._parser.complete or (grammar and grammar.complete)
-        if token in request.ends or self._stream.stopped or complete:
-            self.finish_reason = "stop"
-        elif len(sequence.tokens) == sequence.limit:
-            self.finish_reason = "length"
-        rest = self._stream.flush() if self.finish_reason else Text("", "")
-        self._texts.append(text.plain + rest.plain)
-        if self.finish_reason:
-            self._parse(rest.tagged, last=True)
+        complete = parser.complete or (grammar and grammar.complete)
+        ended = token in request.ends or parser.stopped or complete
+        if ended or len(sequence.tokens) == sequence.limit:
+            self._parse("", last=True)
+            self.finish_reason = "stop" if ended or parser.stopped else "length"
+        self._texts.append(self._stream.release(parser.held))
+        if self.finish_reason == "stop":
+            self._check_reply()
 
     def score_prompt(self, start: int, count: int, logits: Logits) -> None:
         """The rows are those of `count` prompt tokens from `start` on."""
@@ -133,12 +137,21 @@ class Generation:
 
     def _parse(self, text: str, *, last: bool) -> None:
         for part in self._parser.push(text, last=last):
-            if part.kind == "call":  # its id is as repeatable as the text
-                identity = repr((self.sequence.tokens, self.request.choice, len(self._parts)))
-                part = part._replace(
-                    id="call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]
-                )
-            self._parts.append(part)
+            self._parts.append(part._replace(id=self._call_id()) if part.kind == "call" else part)
+
+    def _call_id(self) -> str:
+        """As repeatable as the text."""
+        tokens = self.sequence.tokens
+        self._identity.update(repr((tokens[self._hashed :], self.request.choice)).encode())
+        self._hashed = len(tokens)
+        return "call_" + self._identity.hexdigest()[:24]
+
+    def _check_reply(self) -> None:
+        """For a reply that no limit cut off."""
+        if self._parser.fault:
+            raise AnswerError(self._parser.fault)
+        if self.request.decode and not any(part.kind == "call" for part in self._parts):
+            self._parsed = self.request.decode(self._parser.answer)
 
     def _score(self, token: int, logits: Logits, row: int) -> Score:
         count = self.request.top_logprobs
@@ -147,8 +160,6 @@ class Generation:
         return Score(own, dict(zip(top, others, strict=True)))
 
     def _result(self, finish_reason: FinishReason) -> Result:
-        message, decode = as_message(self._parts), self.request.decode
-        is_answer = finish_reason == "stop" and "tool_calls" not in message
         return Result(
             text="".join(self._texts),
             tokens=self.sequence.tokens[self.sequence.prompt_length :],
@@ -157,6 +168,6 @@ class Generation:
             logprobs=self._logprobs if self.request.logprobs else None,
             top_logprobs=self._top_logprobs if self.request.top_logprobs else None,
             trace=self._trace if self.request.trace else None,
-            message=message,
-            parsed=decode(message["content"]) if decode and is_answer else None,
+            message=as_message(self._parts),
+            parsed=self._parsed,
         )

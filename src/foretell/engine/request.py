@@ -1,12 +1,15 @@
 """What one generation asks for, checked."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from foretell.chat.parser import Expectation, ReplyParser
 from foretell.core.protocols import Grammar, Parser
 from foretell.core.sampling import Sampling
 from foretell.core.sequence import Conversation
+
+_PLAIN = partial(ReplyParser, Expectation())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +30,8 @@ class Request:
     score_prompt: bool = False  # log-probabilities for the prompt's tokens too
     trace: bool = False
     tags: Mapping[int, str] = field(default_factory=dict)  # special tokens that are read as text
-    parser: Callable[[], Parser] = field(default=lambda: ReplyParser(Expectation()))
+    parser: Callable[[Sequence[str]], Parser] = _PLAIN  # from the stop strings
     grammar: Callable[[Parser], Grammar] | None = None
-    decode: Callable[[str], object] | None = None  # the content into `Result.parsed`
+    decode: Callable[[str], object] | None = None  # the answer into `Result.parsed`
     warnings: Mapping[str, str] = field(default_factory=dict)  # by the name of the setting
-    scope: object = None  # it shares caches only with requests that have the same
+    scope: Hashable = None  # it shares caches only with requests that have the same

@@ -1,8 +1,7 @@
 """A prompt and its keyword options, checked once and turned into a Request."""
 
-import json
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, cast
@@ -12,12 +11,13 @@ import numpy as np
 from foretell.chat.chat import Asked, Chat
 from foretell.chat.tools import Offer
 from foretell.core import checks
-from foretell.core.errors import ContextLengthError, ForetellError, explained
+from foretell.core.errors import ContextLengthError, ForetellError
 from foretell.core.sampling import Sampling
 from foretell.engine.request import Request
-from foretell.runtime.defaults import Defaults, log
+from foretell.runtime.defaults import Defaults
 from foretell.settings.options import Options
-from foretell.text.grammar import Lark
+from foretell.text.lark import Lark
+from foretell.text.response_format import ResponseFormat
 from foretell.text.tokenizer import Prompt, Tokenizer
 
 MOST_TOP_LOGPROBS = 100
@@ -43,6 +43,7 @@ class RequestBuilder:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         seed = checks.optional_integer("seed", options.get("seed"), -(2**63), 2**64 - 1)
+        seed = self.defaults.modelfile.seed if seed is None else seed
         top = checks.integer("top_logprobs", options.get("top_logprobs", 0), 0, MOST_TOP_LOGPROBS)
         verify = checks.one_of("verify", options.get("verify", "match"), ("match", "rejection"))
         asked = checks.optional_integer("max_tokens", options.get("max_tokens"), 1)
@@ -54,7 +55,7 @@ class RequestBuilder:
         return replace(
             request,
             prompt=tokens,
-            max_tokens=min(asked or room, room),
+            max_tokens=min(asked or self.defaults.modelfile.max_tokens or room, room),
             sampling=self._sampling(options),
             seed=secrets.randbits(64) if seed is None else seed,
             ends=frozenset() if options.get("ignore_eos") else request.ends,
@@ -70,9 +71,11 @@ class RequestBuilder:
 
     def begin(self, prompt: Prompt, options: Options, *, inline: bool = False) -> Request:
         """The prompt's tokens, not yet checked, and what follows from its kind."""
-        response_format, decode = _structured(options.get("response_format"))
+        response_format = ResponseFormat.read(options.get("response_format"))
+        decode = response_format.decode if response_format else None
         asked = _asked(prompt, options, response_format, inline)
         if asked.messages:
+            asked = replace(asked, messages=self.defaults.opened(asked.messages))
             prepared = self.chat.prepare(asked)  # the template writes any start token itself
             encoded = self.encode("prompt", prepared.text, special=False)
             return Request(
@@ -85,15 +88,15 @@ class RequestBuilder:
                 parser=prepared.parser,
                 grammar=prepared.grammar,
                 decode=decode,
-                warnings=prepared.warnings,
             )
-        if asked.offer.tools or asked.continues:
+        if asked.offer.callable or asked.continues:
             raise ForetellError("tools and continue_final_message need chat messages as the prompt")
         if isinstance(prompt, str):
             prompt = self.encode("prompt", prompt, special=True) if prompt else []
         elif not isinstance(prompt, list | tuple | range | np.ndarray):
             raise checks.refusal("the prompt", "text, chat messages or token ids", prompt)
-        rule = (lark := Lark()).response_format(response_format)
+        lark = Lark()
+        rule = response_format.rule(lark) if response_format else None
         compiled = self.chat.grammars.compile(lark, rule) if rule else None
         return Request(
             prompt=tuple(cast(Sequence[int], prompt)),
@@ -102,7 +105,6 @@ class RequestBuilder:
             continues_prompt=True,
             grammar=compiled,
             decode=decode,
-            warnings=compiled.warnings if compiled else {},
         )
 
     def checked(self, tokens: Sequence[object]) -> tuple[int, ...]:
@@ -142,6 +144,7 @@ class RequestBuilder:
             return checks.number(name, setting(name, neutral), low, high)
 
         temperature = number("temperature", 0, 0, 100)
+        self.defaults.refuse_unimplemented(samples=temperature >= _LEAST_TEMPERATURE)
         return Sampling(
             logit_bias=self._bias(options.get("logit_bias") or {}),
             repetition_penalty=number("repetition_penalty", 1, 0.01, 100),
@@ -165,7 +168,9 @@ class RequestBuilder:
         }
 
 
-def _asked(prompt: Any, options: Options, response_format: object, inline: bool) -> Asked:
+def _asked(
+    prompt: Any, options: Options, response_format: ResponseFormat | None, inline: bool
+) -> Asked:
     """It has no messages if the prompt is no chat."""
     variables, think = options.get("chat_template_kwargs") or {}, options.get("think")
     if not isinstance(variables, Mapping):
@@ -182,22 +187,3 @@ def _asked(prompt: Any, options: Options, response_format: object, inline: bool)
         inline,
         response_format,
     )
-
-
-def _structured(given: Any) -> tuple[object, Callable[[str], object] | None]:
-    """The response format as a dictionary, and what makes a value of an answer that has it."""
-    load: Callable[[str], object] = json.loads
-    if isinstance(given, type) and hasattr(given, "model_json_schema"):
-        with explained(f"{given.__name__} has no JSON schema"):
-            load, schema = given.model_validate_json, given.model_json_schema()  # type: ignore[attr-defined]
-        given = {"type": "json_schema", "json_schema": {"schema": schema}}
-
-    def decode(content: str) -> object:
-        try:
-            return load(content)
-        except (ValueError, RecursionError) as error:  # by a validator, or after a stop string
-            log.warning("The answer does not fit response_format: %s", type(error).__name__)
-            return None
-
-    is_json = isinstance(given, Mapping) and given.get("type") in ("json_object", "json_schema")
-    return given, decode if is_json else None

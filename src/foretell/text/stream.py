@@ -1,19 +1,13 @@
 """Tokens into text, a token at a time."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress
-from typing import NamedTuple
 
 _INCOMPLETE = "\ufffd"
 _LONGEST_CHARACTER = 4  # tokens
 _LEAD_IN = 16  # tokens of a prompt in which to look for a whole character
 
 Decode = Callable[[Sequence[int]], str]
-
-
-class Text(NamedTuple):
-    plain: str
-    tagged: str  # with the special tokens that were asked for
 
 
 def _lead_in(decode: Decode, prompt: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -30,54 +24,28 @@ def _lead_in(decode: Decode, prompt: Sequence[int]) -> tuple[list[int], list[int
 
 
 class TextStream:
-    """Holds back half a character, and text that may turn out to be a stop string.
-
-    `tags` are special tokens that stop strings and the tagged text see.
-    """
+    """Holds back half a character. `tags` are special tokens that a parser must see as text."""
 
     def __init__(
-        self,
-        decode: Decode,
-        stops: Sequence[str] = (),
-        continues: Sequence[int] = (),
-        tags: Mapping[int, str] | None = None,
+        self, decode: Decode, continues: Sequence[int] = (), tags: Mapping[int, str] | None = None
     ) -> None:
-        self.stopped: str | None = None  # by this stop string
         self._decode = decode
-        self._stops = stops
         self._tags = tags or {}
         whole, half = _lead_in(decode, continues)
         self._window = whole + half
         self._settled = len(whole)  # tokens of the window whose text is complete
         self._taken = len(decode(self._window).rstrip(_INCOMPLETE) or decode(whole))  # characters
-        self._held = ""
-        self._is_plain: list[bool] = []  # for each held character
+        self._unreleased: deque[str] = deque()  # for each character; empty for those of a tag
 
-    def push(self, token: int) -> Text:
-        """The text that is now certain. It ends before a stop string."""
+    def push(self, token: int) -> str:
+        """The text that the token completes, or its tag."""
         text = self._tags.get(token) or self._new_text(token)
-        self._held += text
-        self._is_plain += [token not in self._tags] * len(text)
-        found = [(at, stop) for stop in self._stops if (at := self._held.find(stop)) >= 0]
-        if found:
-            end, self.stopped = min(found)
-            self._held = self._held[:end]
-            return self.flush()
-        starts = range(len(self._held))
-        return self._release(next((at for at in starts if self._may_stop(at)), len(self._held)))
+        self._unreleased += [""] * len(text) if token in self._tags else text
+        return text
 
-    def flush(self) -> Text:
-        """What was held back for a stop string. Half a character is dropped."""
-        return self._release(len(self._held))
-
-    def _release(self, count: int) -> Text:
-        tagged, self._held = self._held[:count], self._held[count:]
-        plain = "".join(compress(tagged, self._is_plain))
-        del self._is_plain[:count]
-        return Text(plain, tagged)
-
-    def _may_stop(self, at: int) -> bool:
-        return any(stop.startswith(self._held[at:]) for stop in self._stops)
+    def release(self, held: int = 0) -> str:
+        """What `push` has given, without tags, but for the last `held` characters of it."""
+        return "".join(self._unreleased.popleft() for _ in range(len(self._unreleased) - held))
 
     def _new_text(self, token: int) -> str:
         self._window.append(token)
