@@ -30,6 +30,8 @@ _HALVES = {
 
 def quantized(weights, kind, seed=0):
     """For some types these are random blocks, whose values are only of the weights' size."""
+    if kind == "NVFP4":  # zeros, in blocks of 64
+        return np.zeros((len(weights), weights.shape[1] // 64 * 36), np.uint8)
     if kind not in _HALVES:
         return gguf.quantize(weights, Type[kind])
     inputs, size = gguf.GGML_QUANT_SIZES[Type[kind]]

@@ -137,11 +137,77 @@ def test_weights_that_are_not_finite(folder, tensor, dtype, options, value):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_a_tensor_that_the_config_has_no_place_for_is_named(folder, backend, caplog):
-    extra = ["model.layers.0.self_attn.q_proj.bias", "model.layers.0.self_attn.rotary_emb.inv_freq"]
-    save_file(load_file(folder / WEIGHTS) | {n: np.ones(72, "f4") for n in extra}, folder / WEIGHTS)
-    foretell.load(folder, backend=backend, device="cpu")
-    assert caplog.messages == [f"{folder} holds {extra[0]}, which its config does not use"]
+class TestUnusedTensors:
+    def add(self, folder, names, value=1):
+        extra = {name: np.full(72, value, "f4") for name in names}
+        save_file(load_file(folder / WEIGHTS) | extra, folder / WEIGHTS)
+
+    @pytest.mark.parametrize(
+        "name",
+        [
+            "model.layers.0.self_attn.q_proj.bias",
+            "model.layers.0.self_attn.q_norm.weight",
+            "model.layers.2.mlp.up_proj.weight_scale_inv",
+            "model.embed_norm.weight",
+            "lm_head.bias",
+        ],
+    )
+    def test_one_that_would_change_the_text_is_refused(self, folder, backend, name):
+        self.add(folder, [name])
+        assert f"holds the tensor {name}," in refusal(folder, backend=backend)
+
+    def test_a_last_layer_is_refused_unless_it_only_drafts(self, folder, backend):
+        tiny.edit_json(folder / "config.json", num_hidden_layers=2)
+        assert "model.layers.2." in refusal(folder, backend=backend)
+        tiny.edit_json(folder / "config.json", num_nextn_predict_layers=1)
+        assert foretell.load(folder, backend=backend, device="cpu").backend == backend
+
+    def test_float8_weights_are_not_run_without_their_scales(self, folder, backend):
+        tensors = load_file(folder / WEIGHTS)
+        tensors[TENSOR] = (tensors[TENSOR] * 100).astype(ml_dtypes.float8_e4m3fn)
+        save_file(tensors | {f"{TENSOR}_scale": np.float32([0.01])}, folder / WEIGHTS)
+        cause = {"native": "F8_E4M3", "torch": f"{TENSOR}_scale"}[backend]
+        assert cause in refusal(folder, backend=backend)
+
+    def test_what_checkpoints_harmlessly_carry_changes_nothing(self, folder, backend, llm, caplog):
+        attention = "model.layers.0.self_attn"
+        self.add(folder, [f"{attention}.q_proj.bias"], value=0)
+        self.add(
+            folder,
+            [
+                *(f"{attention}.rotary_emb.{name}" for name in ("inv_freq", "cos_cached")),
+                *(f"{attention}.{name}" for name in ("k_scale", "q_proj.input_scale")),
+                "model.rotary_emb.inv_freq",
+                "model.vision_model.embeddings.weight",
+                "model.visual.blocks.0.attn.qkv.bias",
+                "multi_modal_projector.linear_1.weight",
+                "mtp.fc.weight",
+                "model.mtp_layers.0.input_proj.weight",
+                "v_head.summary.weight",
+            ],
+        )
+        with foretell.load(folder, backend=backend, device="cpu") as other:
+            tokens = other.generate("a", max_tokens=5).tokens
+        assert tokens == llm.generate("a", max_tokens=5).tokens
+        assert not caplog.messages
+
+    def test_a_copy_of_tied_embeddings_is_no_fault(self, tmp_path, backend):
+        built = tiny.model(tie_word_embeddings=True)
+        tensors = load_file(Path(tiny.save(built, tmp_path)) / WEIGHTS)
+        copy = {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+        save_file(tensors | copy, tmp_path / WEIGHTS)
+        with foretell.load(tmp_path, backend=backend, device="cpu") as llm:
+            tokens = llm.generate([1, 2], max_tokens=5).tokens
+        assert tokens == tiny.reference_tokens(built, [1, 2], 5)
+
+
+def test_two_values_of_rope_theta_are_refused_unless_they_agree(folder, reference):
+    tiny.edit_json(
+        folder / "config.json", rope_theta=reference.config.rope_parameters["rope_theta"]
+    )
+    assert foretell.load(folder).backend == "native"
+    tiny.edit_json(folder / "config.json", rope_theta=500.0)
+    assert "rope_theta to 500.0, and to 10000.0" in refusal(folder)
 
 
 @pytest.mark.parametrize(

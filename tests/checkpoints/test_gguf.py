@@ -57,6 +57,13 @@ def test_llama3_scaling_as_a_tensor(tmp_path):
     assert_agrees(tmp_path / "m.gguf", built)
 
 
+@pytest.mark.parametrize("key", ["llama.rope.scaling.factor", "llama.rope.scale_linear"])
+def test_linear_scaling_under_either_key(tmp_path, key):
+    built = tiny.model(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4})
+    ggufs.save(built, tmp_path / "m.gguf", metadata={key: 4.0})
+    assert_agrees(tmp_path / "m.gguf", built)
+
+
 def test_gemmas_norms_get_their_1_once(tmp_path):
     built = tiny.model(
         "gemma3_text", head_dim=16, query_pre_attn_scalar=16, sliding_window=8, num_hidden_layers=6
@@ -164,6 +171,7 @@ def test_ollamas_and_lm_studios_models_are_found(reference, file, tmp_path, monk
         ({"general.architecture": "novel"}, "architecture 'novel'"),
         ({"llama.block_count": 2**30}, "block_count"),
         ({"llama.block_count": 4}, "lacks the tensor blk.3"),
+        ({"llama.block_count": 2}, "holds the tensor blk.2"),
         ({"llama.feed_forward_length": 64}, "has shape"),
         ({"llama.embedding_length": None}, "lacks llama.embedding_length"),
     ],
@@ -172,6 +180,33 @@ def test_a_file_that_is_no_usable_model_is_refused_by_its_cause(
     reference, tmp_path, metadata, cause
 ):
     ggufs.save(reference, tmp_path / "m.gguf", metadata=metadata)
+    with pytest.raises(ForetellError, match=cause):
+        foretell.load(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize("name", ["blk.1.ffn_down.scale", "blk.1.attn_q.bias", "output.bias"])
+def test_a_tensor_that_nothing_would_apply_is_refused(reference, tmp_path, name):
+    ggufs.save(reference, tmp_path / "m.gguf", tensors={name: [2]})
+    with pytest.raises(ForetellError, match=f"holds the tensor {name},"):
+        foretell.load(tmp_path / "m.gguf")
+
+
+def test_nvfp4_with_a_scale_is_refused_by_its_name(tmp_path):
+    scale = {"blk.0.attn_q.scale": [2]}
+    ggufs.save(tiny.model(**ggufs.WIDE), tmp_path / "m.gguf", ["NVFP4"], tensors=scale)
+    with pytest.raises(ForetellError, match="NVFP4 matrices with scales"):
+        foretell.load(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "metadata", "cause"),
+    [
+        ("granite", {"granite.rope.scaling.finetuned": False}, "without RoPE"),
+        ("llama", {"general.architecture": "lfm2", "lfm2.attention.sliding_window": 8}, "window"),
+    ],
+)
+def test_a_variant_of_a_family_is_refused(reference, tmp_path, architecture, metadata, cause):
+    ggufs.save(reference, tmp_path / "m.gguf", metadata=metadata, architecture=architecture)
     with pytest.raises(ForetellError, match=cause):
         foretell.load(tmp_path / "m.gguf")
 

@@ -93,12 +93,11 @@ def converted(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_converted_model_gives_its_checkpoints_logits(converted, name, caplog):
+def test_a_converted_model_gives_its_checkpoints_logits(converted, name):
     (root, models), tokens = converted, tiny.random_tokens(200)
     logits = tiny.chain_logits(load_models(root / f"{name}.gguf").target, tokens)
     expected = tiny.reference_logits(models[name], tokens)[:, : logits.shape[1]]
     np.testing.assert_allclose(logits, expected, atol=1e-3)
-    assert "does not use" not in caplog.text
 
 
 def test_a_converted_head_guesses_as_its_checkpoints_does(converted):

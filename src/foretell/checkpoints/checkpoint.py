@@ -1,7 +1,7 @@
 """A model's configs and tensors. No remote code and no pickle is ever loaded."""
 
 import copy
-import logging
+import re
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,6 @@ from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.names import bare, is_text
 from foretell.checkpoints.tensors import Tensors
 from foretell.core.errors import ForetellError, explained
-
-log = logging.getLogger("foretell")
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -61,6 +59,18 @@ class Checkpoint:
         """A shard that holds only vision or audio weights is not even downloaded."""
         return Tensors(self.name, map(self.folder.fetch, self._files(text_only=True)))
 
+    def is_idle(self, tensor: str) -> bool:
+        """Whether the model is the same without it: a bias of zeros, as some exporters write for
+        every layer, or a part of the drafting layers that the config puts after the last."""
+        if layer := re.match(r"layers\.(\d+)\.", bare(tensor)):
+            config = self.config.get_text_config()
+            drafting = getattr(config, "num_nextn_predict_layers", None)
+            if drafting and 0 <= int(layer[1]) - config.num_hidden_layers < drafting:
+                return True
+        tensors = self.text_tensors
+        is_bias = tensor.endswith(".bias") and len(tensors.shapes.get(tensor, ())) == 1
+        return is_bias and not tensors.read(tensor).any()
+
     def _files(self, *, text_only: bool) -> list[str]:
         if self.folder.holds(_WEIGHTS) or not self.folder.holds(_INDEX):
             return [_WEIGHTS]
@@ -102,4 +112,7 @@ def _merge_rope_settings(name: str, stored: dict[str, Any]) -> None:
         parameters |= scaling
     old, new = stored.get("rope_theta"), parameters.get("rope_theta")
     if old and new and old != new:
-        log.warning("%s sets rope_theta twice; %s from rope_parameters is used", name, new)
+        raise ForetellError(
+            f"config.json of {name} sets rope_theta to {old}, and to {new} in rope_parameters; "
+            "remove the one that the model was not trained with"
+        )

@@ -1,17 +1,27 @@
 """The names of tensors and modules, which differ with the class that saved them."""
 
-import logging
 import re
 from collections.abc import Iterable
 
-log = logging.getLogger("foretell")
+from foretell.core.errors import ForetellError
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer)\.)*")
 _OTHER_MEDIA = re.compile(
     r"visual\.|(?:vision|audio)_tower\.|embed_(?:vision|audio)\.|multi_modal_proj"
 )
-# Buffers that older transformers saved, and layers that only draft.
-_NO_EFFECT = re.compile(r"\.rotary_emb\.inv_freq$|\.attn\.(?:masked_)?bias$|^mtp\.")
+# What published checkpoints hold beside a text model, and their makers write text without.
+_NO_EFFECT = re.compile(
+    r"""
+    (^|\.)(vision|visual|audio|speech|image|video)[._]    # encoders of other media
+    | (^|\.)(mtp|medusa)[._]                              # layers that only draft
+    | ^(v_head|value_head|score|classifier|cls|multiple_choice_head)\.    # heads for other tasks
+    | \.(inv_freq|cos_cached|sin_cached|position_ids)$    # buffers that follow from the config
+    | \.(attn|attention)\.(bias|masked_bias|causal_mask)$ # and stored causal masks
+    | \.(input|k|v|kv)_scale$        # for rounding activations, which are kept in floats here
+    | \._extra_state$                # of training
+    """,
+    re.VERBOSE,
+)
 
 
 def bare(name: str) -> str:
@@ -25,7 +35,10 @@ def is_text(name: str) -> bool:
 
 
 def report_unused(model: str, tensors: Iterable[str]) -> None:
-    """A tensor that the config has no place for suggests that the config is wrong."""
-    if names := sorted(name for name in tensors if is_text(name) and not _NO_EFFECT.search(name)):
+    """Raises unless they have no effect: without a layer, bias or scale it is another model."""
+    if names := sorted(n for n in tensors if is_text(n) and not _NO_EFFECT.search(bare(n))):
         more = f" and {len(names) - 1} more" if names[1:] else ""
-        log.warning("%s holds %s%s, which its config does not use", model, names[0], more)
+        raise ForetellError(
+            f"{model} holds the tensor {names[0]}{more}, for which its config has no place, "
+            "so it would not run as it was trained"
+        )

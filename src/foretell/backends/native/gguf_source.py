@@ -74,7 +74,9 @@ class GgufSource:
     def unused(self, description: Description) -> list[str]:
         known = {name for part in description.parts() for name in self._shapes(part)}
         known |= {f"{self._map.get_name(module)}.weight" for module in description.unused}
-        idle = ("rope_f", f"blk.{self._layers}.")
+        blocks = self._checkpoint.metadata[f"{self._checkpoint.architecture}.block_count"]
+        # The config holds RoPE's tables, and the blocks after the model's own are a draft head's.
+        idle = ("rope_f", *(f"blk.{block}." for block in range(self._layers, blocks)))
         return [n for n in self._checkpoint.tensors if not n.startswith(idle) and n not in known]
 
     def format_of(self, part: Linear | Table) -> str:

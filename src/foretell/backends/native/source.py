@@ -21,7 +21,7 @@ class WeightSource(Protocol):
         """Whether the head and the embeddings are stored as one matrix."""
 
     def unused(self, description: Description) -> list[str]:
-        """The tensors for which the description has no place."""
+        """The tensors for which the description has no place, but for those known to be idle."""
 
     def format_of(self, part: Linear | Table) -> str:
         """The format in which it is stored, such as "bf16" or "Q4_K"."""
@@ -69,6 +69,7 @@ class SafetensorsSource:
     """Checks every tensor that `parts` need before any is read."""
 
     def __init__(self, checkpoint: Checkpoint, description: Description, parts: list[Part]) -> None:
+        self._checkpoint = checkpoint
         self._tensors = tensors = checkpoint.text_tensors
         self._stored = {bare(name): name for name in tensors.shapes}
         pair = [bare(f"{part.name}.weight") for part in (description.embeddings, description.head)]
@@ -90,7 +91,7 @@ class SafetensorsSource:
         known = {bare(name) for part in description.parts() for name in self._shapes(part)}
         idle = tuple(f"{bare(module)}." for module in description.unused)
         unknown = (name for name in self._tensors.shapes if bare(name) not in known)
-        return [name for name in unknown if not bare(name).startswith(idle)]
+        return [n for n in unknown if not (bare(n).startswith(idle) or self._checkpoint.is_idle(n))]
 
     def format_of(self, part: Linear | Table) -> str:
         return self._tensors.dtypes[self._name(part, 0)].lower()

@@ -76,7 +76,7 @@ def load_module(checkpoint: Checkpoint, device: str, weights: str | None) -> Any
     for tensor, values in module.named_parameters():
         if values.dtype in _DTYPES.values() and not _is_finite(values):
             raise ForetellError(f"the tensor {tensor} of {name} holds values that are not finite")
-    report_unused(name, report["unexpected_keys"])
+    report_unused(name, (n for n in report["unexpected_keys"] if not checkpoint.is_idle(n)))
     return module
 
 

@@ -76,7 +76,8 @@ class Fields:
 
     def rope(self, theta: float = 10_000.0) -> Config:
         rope = {"rope_type": "default", "rope_theta": float(self.get("rope.freq_base", theta))}
-        kind, factor = self.get("rope.scaling.type", "linear"), self.get("rope.scaling.factor")
+        kind = self.get("rope.scaling.type", "linear")
+        factor = self.get("rope.scaling.factor", self.get("rope.scale_linear"))  # its older key
         trained = self.get("rope.scaling.original_context_length", self.context)
         if "rope_freqs.weight" in self.tensors:  # each frequency's divisor, as for llama3's scaling
             divisors = self.vector("rope_freqs.weight")
@@ -87,6 +88,7 @@ class Fields:
                 rope
                 | _divided(next(tables), next(tables), trained)
                 | {"factor": self.context / trained}
+                | {"attention_factor": self.get("rope.scaling.attn_factor")}
             )
         if kind == "yarn" and factor:
             names = {
@@ -185,6 +187,8 @@ def _qwen3_5(fields: Fields, model_type: str) -> Config:
 
 
 def _lfm2(fields: Fields, model_type: str) -> Config:
+    if model_type == "lfm2" and fields.get("attention.sliding_window"):
+        raise ForetellError("LFM2 with a sliding window is not implemented")
     config = _usual(fields, model_type) | _layer_types(fields, "conv", "shortconv.conv")
     if model_type == "lfm2_moe":
         config |= _experts(fields) | {
@@ -219,6 +223,8 @@ def _ministral3(fields: Fields) -> Config:
 def _granite(fields: Fields) -> Config:
     if fields.get("expert_shared_feed_forward_length"):
         raise ForetellError("Granite's shared experts are not implemented")
+    if not fields.get("rope.scaling.finetuned", True):  # which is what llama.cpp takes it to mean
+        raise ForetellError("Granite without RoPE is not implemented for GGUF")
     has_experts = bool(fields.get("expert_count"))
     config = _usual(fields, "granitemoe" if has_experts else "granite")
     return (
