@@ -5,6 +5,7 @@ from foretell import DraftModel, ForetellError
 from foretell.core import checks
 
 import tiny
+from families import FAMILIES
 
 PAGE = 64 * 3 * 2 * 2 * 16 * 4  # slots, layers, heads, keys and values, padded width, f32
 
@@ -41,6 +42,24 @@ def test_what_can_never_fit_is_refused_at_once(target):
         with pytest.raises(ForetellError, match="cache_memory"):
             llm.stream([1], max_tokens=200, ignore_eos=True)
         assert len(llm.generate([1] * 100, max_tokens=93, ignore_eos=True).tokens) == 93
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("mistral", {"sliding_window": 256}), ("qwen3_5_text", FAMILIES["qwen3_5_text"])],
+    ids=["window", "recurrent"],
+)
+def test_saved_states_give_way_to_a_request_that_fits_without_them(family, settings, tmp_path):
+    folder = tiny.save(tiny.model(family, **settings | {"max_position_embeddings": 4096}), tmp_path)
+    prompt = tiny.random_tokens(1800)
+    options = {"max_tokens": 400, "ignore_eos": True, "logprobs": True}
+    with foretell.load(folder, draft=None, backend="native", threads=1) as llm:
+        expected = llm.generate(prompt, **options)
+        llm._runtime.forget(text=True)
+        blank = llm._runtime.models.target.new_cache()
+        llm._runtime.budget.limit = blank.growth(len(prompt) + options["max_tokens"])
+        llm.generate([*prompt[:700], 1, 2, 3], max_tokens=1)
+        assert llm.generate(prompt, **options).logprobs == expected.logprobs
 
 
 def test_sizes_as_people_write_them():

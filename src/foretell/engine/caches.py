@@ -2,7 +2,8 @@
 
 Text does not depend on cache hits, so any cache can be dropped and computed again. Under pressure
 the cheapest to lose goes first: cached prefixes, then drafts' caches, then those of generations
-whose readers have paused them, and last the newest generation's.
+whose readers have paused them, then the newest generation's, and last the checkpoints of the
+generation that needs the room.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -45,6 +46,8 @@ class Caches:
         self.preemptions = 0  # how often a running generation has been preempted
         self._target = target
         self._held: dict[Generation, Cache] = {}
+        self._waiting: dict[Generation, tuple[Generation, int]] = {}  # for whose first tokens
+        self._restarted: set[Generation] = set()  # held ones that gave up their checkpoints
         self._full = False  # then nothing is admitted until a generation ends
 
     def __len__(self) -> int:
@@ -88,17 +91,23 @@ class Caches:
     def release(self, generation: Generation) -> None:
         """Frees all that an ended generation holds, even if freeing one part raises."""
         self._full = False
+        self._waiting.pop(generation, None)
         with ExitStack() as stack:
             stack.callback(self._release_cache, generation)
             for drafter in generation.drafters:
                 stack.callback(drafter.release, generation.sequence)
 
     def _admit(self, generation: Generation, batch: Sequence[Generation]) -> None:
+        if self._still_waits(generation, batch):
+            return
         sequence = generation.sequence
         tokens = sequence.tokens[: len(generation.prompt_scores) if generation.scoring else -1]
         shared = self.prefixes.shared_length(tokens, sequence.scope)
-        if self._waits_for_prefix(generation, tokens, shared):
+        if awaited := self._upcoming_prefix(generation, tokens, shared, batch):
+            other, length = self._waiting[generation] = awaited
+            other.checkpoints.add(length)
             return
+        self._waiting.pop(generation, None)
         cache = self._held[generation] = self.prefixes.acquire(tokens, sequence.scope)
         if not generation.decoding:
             generation.checkpoints.add(shared)
@@ -109,17 +118,34 @@ class Caches:
             self._full = True
             self._release_cache(generation)
 
-    def _waits_for_prefix(self, generation: Generation, tokens: Sequence[int], shared: int) -> bool:
-        """Whether another is about to prefill much more of these tokens than any cache holds.
-        Once it waits, it waits for all of them, or each choice would prefill the last few."""
-        for other, cache in self._held.items():
-            if not other.decoding and other.sequence.scope == generation.sequence.scope:
+    def _upcoming_prefix(
+        self,
+        generation: Generation,
+        tokens: Sequence[int],
+        shared: int,
+        batch: Sequence[Generation],
+    ) -> tuple[Generation, int] | None:
+        """Another that is about to prefill much more of these tokens than any cache holds, and how
+        many. One that waits does so for all of them, or each choice would prefill the last few."""
+        for other in self._prefilling(batch):
+            if other.sequence.scope == generation.sequence.scope:
                 common = common_length(np.array(tokens), np.array(other.request.prompt))
                 least = 1 if common in other.checkpoints else tuning.LEAST_SHARED
-                if common >= max(shared, cache.length) + least:
-                    other.checkpoints.add(common)
-                    return True
-        return False
+                if common >= max(shared, self._held[other].length) + least:
+                    return other, common
+        return None
+
+    def _still_waits(self, generation: Generation, batch: Sequence[Generation]) -> bool:
+        """This spares comparing the prompts again for every chunk."""
+        if generation not in self._waiting:
+            return False
+        other, length = self._waiting[generation]
+        return other in self._prefilling(batch) and self._held[other].length < length
+
+    def _prefilling(self, batch: Sequence[Generation]) -> list[Generation]:
+        """Those worth waiting for. One outside the batch may itself be waiting for a place."""
+        running = (each for each in batch if each in self._held and each not in self._restarted)
+        return [each for each in running if not each.decoding]
 
     def _claim(self, generation: Generation, batch: Sequence[Generation]) -> bool:
         cache = self._held[generation]
@@ -148,6 +174,20 @@ class Caches:
         for other in (*paused, *batch[: batch.index(generation) : -1]):
             if other in self._held:
                 yield self._held[other].nbytes, partial(self._preempt, other)
+        is_oldest = not any(each in self._held for each in batch[: batch.index(generation)])
+        if is_oldest and generation not in self._restarted:
+            cache, length = self._held[generation], len(generation.sequence.tokens)
+            size = cache.nbytes + cache.growth(length) - self._target.new_cache().growth(length)
+            if size > 0:
+                yield size, partial(self._restart, generation)
+
+    def _restart(self, generation: Generation) -> None:
+        """Frees its checkpoints, which go only with the tokens after them. So it prefills again."""
+        self._restarted.add(generation)
+        self._held[generation].truncate(0)
+        generation.checkpoints.clear()
+        if not generation.decoding:
+            generation.counters.cached_tokens = 0
 
     def _preempt(self, generation: Generation) -> None:
         """Frees its caches. It resumes later by prefilling its tokens so far."""
@@ -162,5 +202,6 @@ class Caches:
 
     def _release_cache(self, generation: Generation) -> None:
         if (cache := self._held.pop(generation, None)) is not None:
+            self._restarted.discard(generation)
             self.budget.withdraw(cache)
             self.prefixes.release(generation.sequence.tokens, cache)
