@@ -62,15 +62,17 @@ class LLM:
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """`generate`, without blocking the event loop. Cancelling it ends the request."""
-        runtime = self._runtime
-        job = await asyncio.to_thread(runtime.job, prompt, options)
-        async with aclosing(_astream(runtime, job)) as pieces:
+        async with aclosing(self.astream(prompt, **options)) as pieces:
             (result,) = [piece.result async for piece in pieces if piece.result]
         return result
 
     def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Piece, None]:
-        """`stream`, for `async for`. Cancelling or closing it ends the request."""
-        return _astream(self._runtime, self._runtime.job(prompt, options))
+        """`stream`, for `async for`. Bad input is refused at the first read. Cancelling or closing
+        it ends the request."""
+        # The prompt is read later, by when the caller may have added to its list of messages.
+        return _astream(
+            self._runtime, list(prompt) if isinstance(prompt, list) else prompt, options
+        )
 
     def score(self, prompt: Prompt, continuation: str | Sequence[int]) -> list[float]:
         """The log-probability of each of the continuation's tokens, after the prompt."""
@@ -104,7 +106,11 @@ def _stream(runtime: Runtime, job: Job) -> Generator[Piece, None, None]:
         runtime.scheduler.cancel([job])
 
 
-async def _astream(runtime: Runtime, job: Job) -> AsyncGenerator[Piece, None]:
+async def _astream(
+    runtime: Runtime, prompt: Prompt, options: Options
+) -> AsyncGenerator[Piece, None]:
+    # Making a job renders and compiles, waits for the pass that is running, and may load a draft.
+    job = await asyncio.to_thread(runtime.job, prompt, options)
     listener = Listener(runtime.scheduler, [job], _STREAM_LEAD)
     try:
         async for news in listener.pieces():

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -21,6 +22,62 @@ def test_async_calls_give_the_same_and_cancelling_ends_the_request(llm):
         assert jobs[0].generation.finish_reason is None
 
     expected = llm.generate("a", max_tokens=9).text
+    asyncio.run(main())
+
+
+async def read(llm, how, prompt, **options):
+    if how == "agenerate":
+        return (await llm.agenerate(prompt, **options)).text
+    return "".join([piece.text async for piece in llm.astream(prompt, **options)])
+
+
+@pytest.mark.parametrize("how", ["agenerate", "astream"])
+@pytest.mark.parametrize("step", ["render", "load", "pass"])
+def test_the_event_loop_goes_on_and_can_cancel_while_a_request_waits(
+    llm, draft, how, step, monkeypatch
+):
+    runtime, waiting, go_on = llm._runtime, threading.Event(), threading.Event()
+    owner, name = {
+        "render": (runtime.requests.chat, "prepare"),
+        "load": (runtime.models, "load_draft"),
+        "pass": (runtime.models.target, "forward"),
+    }[step]
+    original, released = getattr(owner, name), []
+
+    def slow(*arguments):
+        waiting.set()
+        released.append(go_on.wait(30))  # false if the loop was blocked, and could not set it
+        return original(*arguments)
+
+    async def main():
+        task = asyncio.create_task(read(llm, how, [USER], draft=draft, max_tokens=5))
+        await asyncio.to_thread(waiting.wait, 30)
+        if step != "pass":  # and so do the requests that need none of that
+            assert await read(llm, how, "a", max_tokens=5) == expected
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        go_on.set()
+
+    expected = llm.generate("a", max_tokens=5).text
+    monkeypatch.setattr(owner, name, slow)
+    asyncio.run(main())
+    with runtime.scheduler.idle():
+        assert set(released) == {True}
+        assert len(runtime.scheduler) == 0
+
+
+def test_astream_keeps_the_messages_that_it_was_given_and_refuses_at_the_first_read(llm):
+    async def main():
+        messages = [USER]
+        pieces = llm.astream(messages, max_tokens=5)
+        messages.append({"role": "assistant", "content": "later"})
+        assert [piece async for piece in pieces][-1].result.stats.prompt_tokens == expected
+        refused = llm.astream("")
+        with pytest.raises(ForetellError, match="the prompt is empty"):
+            await anext(refused)
+
+    expected = llm.generate([USER], max_tokens=1).stats.prompt_tokens
     asyncio.run(main())
 
 

@@ -1,9 +1,11 @@
 """An exception at each stage of a round costs only the request at fault."""
 
 import gc
+import multiprocessing
 import subprocess
 import sys
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -89,17 +91,36 @@ def test_if_the_engine_dies_everyone_is_told():
         scheduler.submit(jobs[2:])
 
 
-def test_cancelling_takes_no_lock_and_an_unused_scheduler_is_collected():
+def test_submitting_and_cancelling_take_no_lock_and_an_unused_scheduler_is_collected():
     scheduler = Scheduler(new_loop(FakeModel()), 1)
     job = Job(new_generation([]), lead=1)
-    scheduler.submit([job])
-    with scheduler._lock, scheduler.idle():  # where the collector may interrupt a thread
+    with scheduler._forking, scheduler.idle():  # where the collector may interrupt a thread
+        scheduler.submit([job])
         scheduler.cancel([job])
     thread, reference = scheduler._thread, weakref.ref(scheduler)
     del scheduler
     gc.collect()
     thread.join(30)
     assert (thread.is_alive(), reference()) == (False, None)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_forked_child_generates_or_is_told_why_not(busy):
+    scheduler = Scheduler(new_loop(FakeModel()), 1)
+    scheduler.submit([Job(new_generation([]), lead=1)] * busy)
+
+    def child():
+        refusal = pytest.raises(UnavailableError, match="forked while")
+        with refusal if busy else nullcontext():
+            scheduler.submit([job := Job(new_generation([]))])
+            assert len(result_of(scheduler, job).tokens) == 30
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    with scheduler.idle():  # the child gets this lock held, as it is during a round
+        process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_a_thread_outlives_the_main_one_and_a_running_round_does_not_outlive_python(target):

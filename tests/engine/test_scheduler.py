@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
 
+from foretell.core.budget import Budget
 from foretell.core.errors import ForetellError
+from foretell.engine import caches
 from foretell.engine.scheduler import Job, Scheduler
 
-from fakes import FakeModel, generate, new_generation, new_loop, result_of, scrambled
+from fakes import FakeModel, generate, new_generation, new_loop, outcome, result_of, scrambled
 
 
 def test_jobs_share_passes_up_to_the_batch_size():
@@ -69,3 +72,54 @@ def test_closing_tells_whoever_waits():
         result_of(scheduler, job)
     with pytest.raises(ForetellError, match="closed"):
         scheduler.submit([job])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_round_runs_a_pass_whichever_jobs_pause_and_come_back(seed):
+    random, target = np.random.default_rng(seed), FakeModel()
+    loop = new_loop(target, Budget(int(random.integers(420, 1200))), prefix_bytes=seed % 2 * 500)
+    asks = [
+        {"prompt": [random.integers(2)] * random.integers(200, 400), "max_tokens": 6}
+        for _ in range(8)
+    ]
+    generations = [new_generation([], **ask) for ask in asks]
+    while left := [each for each in generations if not each.finish_reason]:
+        batch = [each for each in left if random.random() < 0.6][:3]
+        passes = len(target.passes)
+        loop.run_round(batch)
+        assert len(target.passes) == passes + bool(batch)
+        for each in batch:
+            if each.finish_reason:
+                loop.caches.release(each)
+    for each, ask in zip(generations, asks, strict=True):
+        assert outcome(each.take_piece().result) == outcome(generate(FakeModel(), **ask))
+
+
+def test_choices_that_wait_for_a_long_prompt_compare_it_once(monkeypatch):
+    compared, compare = [], caches.common_length
+    monkeypatch.setattr(caches, "common_length", lambda *two: compared.append(1) or compare(*two))
+    target = FakeModel()
+    scheduler = Scheduler(new_loop(target), max_batch=4)
+    jobs = [Job(new_generation([], [3] * 900, 1, choice=choice)) for choice in range(4)]
+    scheduler.submit(jobs)
+    for job in jobs:
+        result_of(scheduler, job)
+    assert len(target.passes) > 5
+    assert len(compared) <= 3 + 6  # as each begins to wait, and with all before it as it begins
+
+
+def test_a_round_does_not_look_at_the_jobs_behind_its_batch():
+    looks = []
+
+    class Watched(Job):
+        def __getattribute__(self, name):
+            looks.append(name)
+            return super().__getattribute__(name)
+
+    scheduler = Scheduler(new_loop(FakeModel()), max_batch=1)
+    first, last = Job(new_generation([], max_tokens=50)), Watched(new_generation([]))
+    seen = []
+    first.notify = lambda: seen.append(len(looks))
+    scheduler.submit([first, last])
+    result_of(scheduler, last)
+    assert seen == seen[:1] * 50

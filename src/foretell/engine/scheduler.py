@@ -1,6 +1,7 @@
 """The scheduler. Generations join and leave the batch between rounds, which run on one thread.
 
 Callers only wait on queues, so Ctrl-C or an abandoned stream can never leave a round half done.
+Submitting and cancelling wait for nothing, so an event loop or the collector may do either.
 """
 
 import atexit
@@ -48,8 +49,8 @@ class Scheduler:
         self._hand_over = hand_over
         self._max_batch = max_batch
         self._jobs: list[Job] = []
-        self._lock = threading.Lock()  # for adding to `_jobs` against stopping
-        self._engine = threading.Lock()  # held while there are rounds to run
+        self._has_cancelled = False  # so that a round need not look through all that wait
+        self._forking = threading.Lock()  # for a forked child's first requests
         self._start()
         _SCHEDULERS.add(self)
 
@@ -59,12 +60,13 @@ class Scheduler:
 
     def submit(self, jobs: Sequence[Job]) -> None:
         self._hand_over()
-        with self._lock:
-            if self.stopped:
-                raise UnavailableError(self.stopped)
-            if not self._thread.is_alive():  # in a forked child
-                self._start()
-            self._jobs += jobs
+        if not self._thread.is_alive():
+            self._start_after_fork()
+        self._check_running()
+        self._jobs.extend(jobs)
+        # Whoever stops it says so first and then ends all the jobs, so either that or this check
+        # sees the new ones.
+        self._check_running()
         self._wake()
 
     def receive(self, job: Job) -> Piece:
@@ -77,9 +79,9 @@ class Scheduler:
         return piece
 
     def cancel(self, jobs: Sequence[Job]) -> None:
-        """It takes no lock, since the collector calls it for an abandoned stream at any moment."""
         for job in jobs:
             job.cancelled = True
+        self._has_cancelled = True
         self._wake()
 
     @contextmanager
@@ -89,20 +91,34 @@ class Scheduler:
             yield
 
     def close(self) -> None:
-        with self._lock:
-            self.stopped = self.stopped or "this model has been closed"
+        self.stopped = self.stopped or "this model has been closed"
         self._wake()
         self._wakeups.put(None)
         self._thread.join()
 
+    def _check_running(self) -> None:
+        if self.stopped:
+            raise UnavailableError(self.stopped)
+
     def _start(self) -> None:
         """The thread holds the scheduler only while it works, so that one can be collected."""
+        self._engine = threading.Lock()  # held while there are rounds to run
         self._wakeups = SimpleQueue[Scheduler | None]()
         self._thread = threading.Thread(
             target=Scheduler._serve, args=(self._wakeups,), name="foretell", daemon=True
         )
         self._thread.start()
         weakref.finalize(self, self._wakeups.put, None)
+
+    def _start_after_fork(self) -> None:
+        """A child has none of its parent's threads, so a round that was running never ends."""
+        with self._forking:
+            if self.stopped or self._thread.is_alive():
+                return
+            if self._jobs:
+                self.stopped = "this process was forked while the model was generating"
+            else:
+                self._start()
 
     def _wake(self) -> None:
         if self._wakeups.empty() and self._thread.is_alive():
@@ -126,16 +142,17 @@ class Scheduler:
                 self._hand_over()
 
     def _die(self, error: BaseException) -> None:
-        with self._lock:
-            self.stopped = f"the engine has failed: {cause_of(error)}"
-            jobs, self._jobs = self._jobs, []
+        self.stopped = f"the engine has failed: {cause_of(error)}"
+        jobs, self._jobs = self._jobs, []
         for job in jobs:
-            _post(job, UnavailableError(self.stopped))
+            self._post(job, UnavailableError(self.stopped))
         log.error("The engine has failed", exc_info=error)
 
     def _next_batch(self) -> list[Job]:
-        for job in [job for job in self._jobs if job.cancelled or self.stopped]:
-            self._retire(job, UnavailableError("generation was stopped before it finished"))
+        if self._has_cancelled or self.stopped:
+            self._has_cancelled = False
+            for job in [job for job in self._jobs if job.cancelled or self.stopped]:
+                self._retire(job, UnavailableError("generation was stopped before it finished"))
         return list(islice((job for job in self._jobs if not job.paused), self._max_batch))
 
     def _run(self, batch: Sequence[Job]) -> None:
@@ -166,7 +183,7 @@ class Scheduler:
         if isinstance(news, Exception) or (news and news.result):
             self._retire(job, news)
         elif news:
-            _post(job, news)
+            self._post(job, news)
 
     def _retire(self, job: Job, last: Piece | Exception) -> None:
         try:
@@ -178,15 +195,14 @@ class Scheduler:
         if isinstance(last, MemoryError):
             last = UnavailableError("memory ran out while generating")
         self._jobs.remove(job)
-        _post(job, last)
+        self._post(job, last)
 
-
-def _post(job: Job, news: Piece | Exception) -> None:
-    job.outbox.put(news)
-    try:
-        job.notify()
-    except Exception:  # nobody is listening any more
-        job.cancelled = True
+    def _post(self, job: Job, news: Piece | Exception) -> None:
+        job.outbox.put(news)
+        try:
+            job.notify()
+        except Exception:  # nobody is listening any more
+            self.cancel([job])
 
 
 _SCHEDULERS = weakref.WeakSet[Scheduler]()

@@ -43,7 +43,8 @@ class DrafterRegistry:
         self._auto: Parts | None = None
         self._loaded: dict[DraftModel, LoadedDraft] = {}
         self._sets: dict[Parts, Drafters] = {}  # the first, and then the most recently used last
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()  # for `_sets`
+        self._loading = threading.RLock()  # held for minutes, so only by those who need a new model
 
     def resolve(self, draft: Draft) -> Parts:
         """Reserved names win over folders."""
@@ -62,6 +63,9 @@ class DrafterRegistry:
         raise checks.refusal("draft", "a name, a Lookup, a DraftModel or a list of them", draft)
 
     def drafters(self, parts: Parts) -> Drafters:
+        for part in parts:
+            if isinstance(part, DraftModel):
+                self.loaded(part)
         with self._lock:
             if parts not in self._sets:
                 drafters = map(self._drafter, parts)
@@ -74,10 +78,11 @@ class DrafterRegistry:
 
     def loaded(self, draft: DraftModel) -> LoadedDraft:
         weights = replace(draft, gamma=None, confidence=None)
-        with self._lock:
-            if weights not in self._loaded:
-                self._loaded[weights] = self._with_view(*self._models.load_draft(weights))
-            return self._loaded[weights]
+        if weights not in self._loaded:
+            with self._loading:
+                if weights not in self._loaded:
+                    self._loaded[weights] = self._with_view(*self._models.load_draft(weights))
+        return self._loaded[weights]
 
     def forget(self, *, text: bool) -> None:
         for draft in self._loaded.values():
@@ -115,10 +120,11 @@ class DrafterRegistry:
         return (HeadDrafter if draft.taps else ModelDrafter)(draft, part.gamma, part.confidence)
 
     def _automatic(self) -> Parts:
-        with self._lock:
-            if self._auto is None:
-                self._auto = (*self._first_that_loads(), Lookup())
-            return self._auto
+        if self._auto is None:
+            with self._loading:
+                if self._auto is None:
+                    self._auto = (*self._first_that_loads(), Lookup())
+        return self._auto
 
     def _first_that_loads(self) -> list[DraftModel]:
         source = self._models.source
