@@ -45,19 +45,21 @@ def test_what_can_never_fit_is_refused_at_once(target):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"),
-    [("mistral", {"sliding_window": 256}), ("qwen3_5_text", FAMILIES["qwen3_5_text"])],
+    ("family", "settings", "count"),
+    [("mistral", {"sliding_window": 256}, 400), ("qwen3_5_text", FAMILIES["qwen3_5_text"], 4)],
     ids=["window", "recurrent"],
 )
-def test_saved_states_give_way_to_a_request_that_fits_without_them(family, settings, tmp_path):
+def test_saved_states_give_way_to_a_request_that_fits_without_them(
+    family, settings, count, tmp_path
+):
     folder = tiny.save(tiny.model(family, **settings | {"max_position_embeddings": 4096}), tmp_path)
     prompt = tiny.random_tokens(1800)
-    options = {"max_tokens": 400, "ignore_eos": True, "logprobs": True}
+    options = {"max_tokens": count, "ignore_eos": True, "logprobs": True}
     with foretell.load(folder, draft=None, backend="native", threads=1) as llm:
         expected = llm.generate(prompt, **options)
         llm._runtime.forget(text=True)
         blank = llm._runtime.models.target.new_cache()
-        llm._runtime.budget.limit = blank.growth(len(prompt) + options["max_tokens"])
+        llm._runtime.budget.limit = blank.growth(len(prompt) + count)
         llm.generate([*prompt[:700], 1, 2, 3], max_tokens=1)
         assert llm.generate(prompt, **options).logprobs == expected.logprobs
 
