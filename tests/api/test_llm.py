@@ -22,7 +22,7 @@ SEEDED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "seed": 
 
 
 def test_public_names():
-    expected = "DraftModel ForetellError LLM Lookup Piece Result Stats load"
+    expected = "AnswerError DraftModel ForetellError LLM Lookup Piece Result Stats load"
     assert sorted(foretell.__all__) == expected.split()
 
 

@@ -94,6 +94,13 @@ class Parser(Protocol):
     may_reason: bool  # its reasoning could still begin
     reasoning: bool  # it is inside its reasoning
     complete: bool  # nothing more may follow
+    stopped: str | None  # the stop string that ended its answer
+    held: int  # of the last characters pushed, those that are or may yet be part of a stop string
+    fault: str | None  # why the reply is not whole, or breaks a tool's schema
+
+    @property
+    def answer(self) -> str:
+        """The content so far, without any reasoning."""
 
     def push(self, text: str, *, last: bool) -> list[Part]: ...
 

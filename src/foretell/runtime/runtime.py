@@ -50,7 +50,6 @@ class Runtime:
                 f"max_context is {max_context}, but {source.name} takes {target.context} tokens"
             )
         self.models = models
-        self._warned: set[tuple[str, str]] = set()
         defaults = source.defaults()
         self.requests = RequestBuilder(
             source.tokenizer,
@@ -79,11 +78,7 @@ class Runtime:
 
     def job(self, prompt: Prompt, options: Options) -> Job:
         """Checked and ready to submit."""
-        request = self.requests.build(prompt, options)
-        for warning in request.warnings.items() - self._warned:
-            log.warning("%s: %s", *warning)
-        self._warned = set(request.warnings.items())  # a batch's rows would each repeat them
-        return self.job_for(request, options)
+        return self.job_for(self.requests.build(prompt, options), options)
 
     def job_for(self, request: Request, options: Options) -> Job:
         parts = self.registry.resolve(options["draft"]) if "draft" in options else self.draft
