@@ -174,6 +174,18 @@ def test_a_refusal_at_any_step_is_one_plain_line(hub, command, status, words, fa
         assert not hub.asked
 
 
+def test_what_the_hub_lacks_loads_only_if_its_weights_are_cached(hub, target):
+    Source.find(NAME)  # which takes the small files alone
+    hub.status, hub.failing = 404, "/api/"
+    with pytest.raises(RefusedModelError):
+        tokens(NAME)
+    assert "model.safetensors" not in hub.asked
+    hub.status = None
+    pull(NAME)
+    hub.status = 404
+    assert tokens(NAME) == tokens(target)
+
+
 def test_a_hub_that_is_broken_has_not_refused(hub):
     hub.status = 500
     with pytest.raises(ForetellError, match=r"answers with the HTTP status 500$") as raised:

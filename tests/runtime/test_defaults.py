@@ -65,6 +65,27 @@ def test_an_old_checkpoint_keeps_its_settings_in_the_config(target, reference, t
     assert foretell.load(tmp_path).generate(PROMPT, max_tokens=5).tokens == expected
 
 
+def test_a_setting_that_is_not_implemented_is_refused_where_it_would_act(configured, llm):
+    expected = llm.generate(PROMPT, max_tokens=5).tokens
+    with configured(num_beams=1, min_length=1, sequence_bias=[], typical_p=0.5) as other:
+        assert other.generate(PROMPT, max_tokens=5).tokens == expected
+        with pytest.raises(ForetellError, match=r"typical_p=0\.5, which is not implemented"):
+            other.generate(PROMPT, temperature=1)
+    with (
+        configured(num_beams=4, min_new_tokens=3) as other,
+        pytest.raises(ForetellError, match="min_new_tokens=3 and num_beams=4, which is not"),
+    ):
+        other.generate(PROMPT)
+
+
+def test_a_drafts_own_settings_do_not_matter(llm, draft, tmp_path):
+    shutil.copytree(draft, tmp_path, dirs_exist_ok=True)
+    tiny.edit_json(tmp_path / "generation_config.json", num_beams=4)
+    result = llm.generate(PROMPT, max_tokens=30, draft=DraftModel(tmp_path, gamma=3))
+    assert result.tokens == llm.generate(PROMPT, max_tokens=30).tokens
+    tiny.assert_speculated(result)
+
+
 @pytest.mark.parametrize("setting", ["suppress_tokens", "no_repeat_ngram_size", "stop_strings"])
 def test_a_setting_of_the_wrong_type_is_named(configured, setting):
     with pytest.raises(ForetellError, match=setting):

@@ -51,7 +51,8 @@ def snapshot(name: str, revision: str | None) -> Path:
                 return cached
             return _download_all(name, revision, files)
         except Exception as error:
-            if cached is None:
+            is_gone = _status(error) == HTTPStatus.NOT_FOUND  # so its weights are not asked for
+            if cached is None or (is_gone and not any(cached.glob("*.safetensors"))):
                 raise
             if _status(error) == HTTPStatus.TOO_MANY_REQUESTS:
                 log.warning("Using the cached copy of %s, since %s", name, _RATE_LIMITED)

@@ -1,6 +1,5 @@
 """What a model's generation config, or its Modelfile, asks of every request."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,6 @@ from foretell.core import checks
 from foretell.core.bans import Bans
 from foretell.core.errors import ForetellError, explained
 from foretell.text.tokenizer import Tokenizer
-
-log = logging.getLogger("foretell")
 
 # Settings with which a model's makers would get other tokens, and the values that switch each off.
 _UNIMPLEMENTED: Mapping[str, tuple[object, ...]] = {
