@@ -109,6 +109,19 @@ def test_no_setting_hides_another():
     )
 
 
+def test_repeat_last_n_bounds_the_penalties(client):
+    def tokens(**fields):
+        options = {"prompt": "a", "max_tokens": 60, "logprobs": 0, "logit_bias": {"70": 30}}
+        reply = client.completions.create(model="tiny", extra_body=fields, **options)
+        return reply.choices[0].logprobs.tokens
+
+    favourite = tokens()[0]
+    assert tokens(repeat_penalty=100, repeat_last_n=0) == [favourite] * 60
+    for last, places in ((9, range(0, 60, 10)), (-1, [0])):
+        seen = tokens(repeat_penalty=100, repeat_last_n=last, ignore_eos=True)
+        assert [at for at, token in enumerate(seen) if token == favourite] == list(places)
+
+
 def test_what_would_change_the_answer_and_is_not_implemented_is_refused_by_name(start):
     url = start().url
     compaction = {"edits": [{"type": "clear_tool_uses_20250919"}]}
@@ -121,7 +134,6 @@ def test_what_would_change_the_answer_and_is_not_implemented_is_refused_by_name(
         ("completions", {"best_of": 3, "n": 2}, "best_of"),
         ("completions", {"add_special_tokens": False}, "add_special_tokens"),
         ("completions", {"n_predict": 9}, "n_predict"),
-        ("completions", {"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
         ("completions", {"structured_outputs": {"structural_tag": "x"}}, "structural_tag"),
         ("completions", {"structured_outputs": {"regex": "a"}, "guided_regex": "b"}, "constraint"),
         ("chat/completions", {"web_search_options": {}}, "web_search_options"),

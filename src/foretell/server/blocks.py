@@ -17,7 +17,7 @@ class Block:
     name: str = ""  # of a call, as is the id
     id: str = ""
     pieces: list[str] = field(default_factory=list)
-    is_cut: bool = False  # by the limit on tokens
+    is_cut: bool = False  # it is the last of a reply that reached its limit, so it may not be whole
 
     @property
     def text(self) -> str:

@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from foretell.core.errors import ForetellError, explained
+from foretell.core.sampling import Sampling
 from foretell.server.encoding import Json
 from foretell.server.settings import MOST_STOP_CHARACTERS, MOST_STOPS
 from foretell.server.unimplemented import NEUTRALS, Neutrals, refuse_unimplemented
@@ -79,6 +81,7 @@ class Body(Named):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1)] | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
     ignore_eos: bool | None = None
     chat_template_kwargs: Json | None = None
@@ -119,17 +122,21 @@ class Body(Named):
             raise ForetellError("chat_template_kwargs cannot replace the chat template")
         return cast(Options, options | {"response_format": self._constraint()})
 
+    def windowed(self, sampling: Sampling, context: int) -> Sampling:
+        """As in llama.cpp, penalties count `repeat_last_n` tokens: all for -1, and none for 0."""
+        last = self.repeat_last_n
+        if last is None:
+            return sampling
+        if last == 0:
+            return replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
+        return replace(sampling, penalty_window=context if last == -1 else min(last, context))
+
     def warnings(self) -> dict[str, str]:
         """By the name of the field. None may be of something that changes the answer."""
         return {}
 
     def _neutrals(self) -> Neutrals:
-        penalizes = (
-            self.repetition_penalty not in (None, 1)
-            or self.presence_penalty
-            or self.frequency_penalty
-        )
-        return {**NEUTRALS, "repeat_last_n": (-1,)} if penalizes else NEUTRALS
+        return NEUTRALS
 
     def _own_format(self) -> Json | None:
         """The response format that the route's own field asks for, if it has another."""

@@ -121,7 +121,7 @@ class ChatChoice(Choice):
 
 def chat(serving: Serving, body: ChatBody) -> ChoicesReply:
     options = body.options()
-    request = serving.read_chat(body.turns(), options)
+    request = serving.read(body.turns(), options, body)
     jobs = (
         serving.runtime.job_for(replace(request, choice=n), options) for n in range(body.n or 1)
     )

@@ -3,7 +3,6 @@
 A choice that is not streamed is its streamed deltas joined, so the two cannot differ.
 """
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -53,13 +52,8 @@ def scores_of(piece: Piece) -> list[Score]:
 
 
 def is_finished_call(result: Result) -> bool:
-    """Whether it stopped to have its calls run. A stop string may have cut one off."""
-    calls = result.message.get("tool_calls", ())
-    try:
-        arguments = [json.loads(call["function"]["arguments"]) for call in calls]
-    except ValueError:
-        return False
-    return bool(arguments) and result.finish_reason == "stop"
+    """Whether it stopped to have its calls run."""
+    return "tool_calls" in result.message and result.finish_reason == "stop"
 
 
 class Choice(ABC):

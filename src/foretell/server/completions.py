@@ -94,15 +94,15 @@ class TextChoice(Choice):
 
 
 def _read(
-    serving: Serving, prompt: str | list[int], suffix: str | None, options: Options
+    serving: Serving, prompt: str | list[int], options: Options, body: CompletionBody
 ) -> Request:
-    requests = serving.runtime.requests
+    requests, suffix = serving.runtime.requests, body.suffix
     filled = (
         infill(requests.tokenizer, prompt, suffix) if suffix and isinstance(prompt, str) else None
     )
     if suffix and not filled:
         raise ForetellError("suffix needs a text prompt and a model with fill-in-the-middle tokens")
-    request = serving.adopted(requests.build(filled.prompt if filled else prompt, options))
+    request = serving.read(filled.prompt if filled else prompt, options, body)
     return replace(request, ends=request.ends | filled.ends) if filled and request.ends else request
 
 
@@ -118,7 +118,7 @@ def completion(serving: Serving, body: CompletionBody) -> ChoicesReply:
         options["max_tokens"] = 1
     choices = []
     for prompt in prompts:
-        request = _read(serving, prompt, body.suffix, options)
+        request = _read(serving, prompt, options, body)
         # Only the first choice scores the prompt. Prompts are read in order, so it is done first.
         first = replace(request, score_prompt=bool(body.echo) and request.logprobs)
         others = (replace(request, choice=choice) for choice in range(1, body.n or 1))

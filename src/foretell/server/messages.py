@@ -94,7 +94,7 @@ def _options(serving: Serving, body: MessagesBody) -> Options:
 
 def messages(serving: Serving, body: MessagesBody) -> MessagesReply:
     options = _options(serving, body)
-    request = serving.read_chat(body.turns(), options)
+    request = serving.read(body.turns(), options, body)
     return MessagesReply(serving, serving.runtime.job_for(request, options))
 
 

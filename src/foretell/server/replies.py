@@ -10,6 +10,7 @@ from foretell.engine.listener import Listener
 from foretell.engine.request import Request
 from foretell.engine.scheduler import Job
 from foretell.runtime.runtime import Runtime
+from foretell.server.bodies import Body
 from foretell.server.encoding import Json, chunks, fragments
 from foretell.server.errors import Failure
 from foretell.server.exchange import Exchange
@@ -31,11 +32,12 @@ class Serving:
     scope: bytes = b""  # of its client
     created: int = field(default_factory=lambda: int(time.time()))
 
-    def read_chat(self, messages: Sequence[Json], options: Options) -> Request:
-        inline = self.settings.inline_reasoning
-        return self.adopted(
-            self.runtime.requests.build(messages, self._defaulted(options), inline=inline)
-        )
+    def read(self, prompt: Prompt, options: Options, body: Body) -> Request:
+        """The engine's request, kept to its client's caches."""
+        requests, inline = self.runtime.requests, self.settings.inline_reasoning
+        request = requests.build(prompt, self._defaulted(options), inline=inline)
+        sampling = body.windowed(request.sampling, requests.context)
+        return replace(request, sampling=sampling, scope=(request.scope, self.scope))
 
     def count(self, prompt: Prompt, options: Options) -> Sequence[int]:
         """Its tokens, even past the context: that is what a client counts them to find out."""
@@ -44,11 +46,6 @@ class Serving:
 
     def _defaulted(self, options: Options) -> Options:
         return options if "think" in options else options | {"think": self.settings.think}
-
-    def adopted(self, request: Request) -> Request:
-        """Notes its warnings, and keeps it to its client's caches."""
-        self.warn(request.warnings)
-        return replace(request, scope=(request.scope, self.scope))
 
     def warn(self, warnings: Mapping[str, str]) -> None:
         self.exchange.warnings |= warnings

@@ -215,5 +215,5 @@ def _part(block: Block) -> Json:
 
 def responses(serving: Serving, body: ResponsesBody) -> ResponsesReply:
     options = body.options()
-    request = serving.read_chat(body.turns(), options)
+    request = serving.read(body.turns(), options, body)
     return ResponsesReply(serving, serving.runtime.job_for(request, options), body)
