@@ -79,7 +79,8 @@ def test_a_batch_gives_the_librarys_text(cluster, llm, target, tmp_path):
 def test_two_replicas_give_one_text_and_outlive_the_loss_of_one(cluster, llm, target):
     head, foretell = cluster
     expected = llm.generate(CHAT, **SEEDED).text
-    with foretell("serve", "-m", target, "--port", 0, stderr=subprocess.PIPE) as server:
+    flags = ("-m", target, "--port", 0, "--allow-host", "proxy.example")
+    with foretell("serve", *flags, stderr=subprocess.PIPE) as server:
         try:
             url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
             client = openai.OpenAI(base_url=url, api_key="none", max_retries=3)
@@ -91,6 +92,17 @@ def test_two_replicas_give_one_text_and_outlive_the_loss_of_one(cluster, llm, ta
                 return "".join(chunk.choices[0].delta.content for chunk in chunks)
 
             assert {text() for _ in range(8)} == {expected}
+            with pytest.raises(openai.PermissionDeniedError, match="--allow-host"):
+                client.models.list(extra_headers={"Host": "rebound.example"})
+            assert client.models.list(extra_headers={"Host": "proxy.example"}).data
+
+            def cached(key):
+                create = client.with_options(api_key=key).completions.create
+                usage = create(model=target, prompt="a" * 99, max_tokens=1).usage
+                return usage.prompt_tokens_details.cached_tokens
+
+            assert max([cached("one") for _ in range(8)]) > 90
+            assert {cached(key) for key in "abcd"} == {0}
             processes = psutil.Process(head.pid).children(recursive=True)
             sockets = (socket for each in processes for socket in each.net_connections("tcp"))
             assert all(socket.laddr.ip.endswith(("127.0.0.1", "::1")) for socket in sockets)
