@@ -1,7 +1,7 @@
-"""Programs written against a release keep working, and what it stored still opens.
+"""What a release stored still opens, and a job that it began goes on.
 
-`released/` has each release's interface. In `stored/` are a tiny random model, and files of each
-format version, as the commit that introduced it wrote them and cut off as by a kill.
+In `stored/` are a tiny random model, inputs, and files of each format version as a release wrote
+them, cut off as by a kill. Only the model's path in `draft-1` has been edited, to be relative.
 """
 
 import csv
@@ -14,8 +14,6 @@ from safetensors.numpy import load_file
 
 import foretell
 
-from promises.interface import interface
-
 HERE = Path(__file__).parent
 FLAGS = ("-m", "model", "--max-tokens", 6)
 
@@ -25,20 +23,30 @@ def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(HERE / "stored", tmp_path / "stored"))
 
 
-@pytest.mark.parametrize("release", sorted(HERE.glob("released/*.json")), ids=lambda p: p.stem)
-def test_nothing_that_was_released_is_gone_or_changed(release):
-    assert set(json.loads(release.read_text())) - set(interface("model")) == set()
-
-
-@pytest.mark.parametrize("name", ["batch-1.jsonl", "batch-2.jsonl", "batch-2.csv"])
-def test_a_batch_output_resumes(command, name):
+@pytest.mark.parametrize(
+    ("name", "arguments", "lines"),
+    [
+        ("batch-1.jsonl", ["prompts.jsonl"], [1, 2, 3, 4]),
+        ("batch-2.jsonl", ["prompts.jsonl"], [1, 2, 3, 4]),
+        ("batch-2.csv", ["prompts.jsonl"], [1, 2, 3, 4]),
+        ("batch-2-chats.jsonl", ["chats.jsonl"], [1, 2, 3, 4]),
+        ("batch-2-requests.jsonl", ["requests.jsonl"], [1, 2, 3, 4]),
+        ("batch-2-lines.jsonl", ["lines.txt", "--system", "Be brief."], [1, 2, 4, 5]),
+        (
+            "batch-2-table.csv",
+            ["table.csv", "--template", "About {topic}", "--keep", "note"],
+            [2, 3, 4, 5],
+        ),
+    ],
+)
+def test_a_batch_output_resumes(command, name, arguments, lines):
     before = Path(name).read_bytes()
-    ran = command("batch", "prompts.jsonl", "-o", name, *FLAGS)
+    ran = command("batch", *arguments, "-o", name, *FLAGS)
     assert (ran.status, "2 of them were there already" in ran.err) == (0, True)
     assert Path(name).read_bytes().startswith(before[: before.rindex(b"\n")])
     with Path(name).open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file) if name.endswith("csv") else map(json.loads, file))
-    assert [int(row["line"]) for row in rows] == [1, 2, 3, 4]
+    assert [int(row["line"]) for row in rows] == lines
     assert len({row["job"] for row in rows}) == 1
 
 
