@@ -33,5 +33,4 @@ class Request:
     parser: Callable[[Sequence[str]], Parser] = _PLAIN  # from the stop strings
     grammar: Callable[[Parser], Grammar] | None = None
     decode: Callable[[str], object] | None = None  # the answer into `Result.parsed`
-    warnings: Mapping[str, str] = field(default_factory=dict)  # by the name of the setting
     scope: Hashable = None  # it shares caches only with requests that have the same

@@ -150,6 +150,7 @@ class RequestBuilder:
             repetition_penalty=number("repetition_penalty", 1, 0.01, 100),
             presence_penalty=number("presence_penalty", 0, -2, 2),
             frequency_penalty=number("frequency_penalty", 0, -2, 2),
+            penalty_window=self.defaults.penalty_window,
             bans=self.defaults.bans,
             temperature=temperature if temperature >= _LEAST_TEMPERATURE else 0,
             top_k=min(checks.integer("top_k", setting("top_k", 0), 0), self.vocab_size),
