@@ -2,26 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from foretell.core.errors import ForetellError, explained
 from foretell.text.forcing import Lookahead, allowed_tokens
-from foretell.text.lark import Lark
+from foretell.text.lark import MOST_MEMBERS, Lark
 from foretell.text.vocabulary import Vocabulary
+
+_LIMITS = LLParserLimits(max_items_in_row=5 * MOST_MEMBERS)  # an optional member takes up to four
 
 
 class Matcher:
     """A Grammar."""
 
-    def __init__(self, inner: LLMatcher, lookahead: Lookahead, vocab_size: int) -> None:
+    def __init__(self, inner: LLMatcher, lookahead: Lookahead, lengths: NDArray[np.int_]) -> None:
         self._inner = inner
         self._lookahead = lookahead
-        self._vocab_size = vocab_size
+        self._lengths = lengths
         self._recent: list[int] = []  # the last token
-        self._forced: list[int] = []
+        self._forced: list[int] | None = None  # once it is known
         self._allowed: NDArray[np.bool_] | None = None  # once it is known for the next token
 
     @property
@@ -29,23 +32,30 @@ class Matcher:
         return self._inner.is_stopped()
 
     def forbidden(self) -> NDArray[np.bool_]:
+        """Forced text comes in the tokenizer's tokens, unless the model prefers a longer one."""
+        forbidden = ~self._mask()[: len(self._lengths)]
         if forced := self.forced():
-            return np.not_equal(np.arange(self._vocab_size), forced[0])
-        assert self._allowed is not None
-        return ~self._allowed[: self._vocab_size]
+            forbidden |= self._lengths < self._lengths[forced[0]]
+        return forbidden
 
     def forced(self) -> list[int]:
-        if not self._forced and self._allowed is None:
-            self._allowed = allowed_tokens(self._inner)
-            self._check()
-            self._forced = self._lookahead.forced(self._inner, self._allowed, self._recent)
+        if self._forced is None:
+            found = self._lookahead.forced(self._inner, self._mask(), self._recent)
+            self._forced = list(takewhile(lambda token: token < len(self._lengths), found))
         return self._forced
 
     def advance(self, token: int) -> None:
         self._inner.consume_token(token)
         self._check()
-        self._forced = self._forced[1:] if self._forced[:1] == [token] else []
+        first, *rest = self._forced or [-1]
+        self._forced = rest if rest and token == first else None
         self._recent, self._allowed = [token], None
+
+    def _mask(self) -> NDArray[np.bool_]:
+        if self._allowed is None:
+            self._allowed = allowed_tokens(self._inner)
+            self._check()
+        return self._allowed
 
     def _check(self) -> None:
         if self._inner.is_error():
@@ -57,11 +67,11 @@ class Matcher:
 class Compiled:
     start: LLMatcher
     lookahead: Lookahead
-    vocab_size: int
+    lengths: NDArray[np.int_]  # in bytes, of each token that the model can write
 
     def __call__(self, parser: object = None) -> Matcher:
         """The grammar of one output. It has no use for that output's parser."""
-        return Matcher(self.start.deep_copy(), self.lookahead, self.vocab_size)
+        return Matcher(self.start.deep_copy(), self.lookahead, self.lengths)
 
 
 class _Tokens(TokenizerWrapper):
@@ -86,7 +96,6 @@ class Grammars:
     def __init__(
         self, vocabulary: Vocabulary, vocab_size: int, ends: frozenset[int], tags: Mapping[int, str]
     ) -> None:
-        self._vocab_size = vocab_size
         size = max(vocab_size, len(vocabulary.tokenizer.inner))
         # A model with no end token gets one that it cannot write.
         known = sorted(end for end in ends if end < size) or [size]
@@ -94,9 +103,10 @@ class Grammars:
             tokens = _Tokens(vocabulary, size + 1, known[0], tags)
             self._tokens = LLTokenizer(tokens, eos_token=known)
         self._lookahead = Lookahead(self._tokens, tokens.tokens)
+        self._lengths = np.array([len(piece) for piece in tokens.tokens[:vocab_size]])
 
     def compile(self, lark: Lark, start: str) -> Compiled:
         with explained("the schema or grammar is not valid"):
-            matcher = LLMatcher(self._tokens, lark.finish(start), log_level=0)
-        Matcher(matcher, self._lookahead, self._vocab_size).forced()  # raises if it cannot begin
-        return Compiled(matcher, self._lookahead, self._vocab_size)
+            matcher = LLMatcher(self._tokens, lark.finish(start), log_level=0, limits=_LIMITS)
+        Matcher(matcher, self._lookahead, self._lengths).forced()  # raises if it cannot begin
+        return Compiled(matcher, self._lookahead, self._lengths)
