@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from foretell.chat.arguments import Tagged
 from foretell.chat.chat import Chat
 from foretell.chat.formats import FORMATS, HERMES, relatives
 from foretell.chat.parser import Expectation, ReplyParser, ThinkTags
@@ -88,8 +89,6 @@ def test_the_grammar_takes_what_fits_the_schema_and_nothing_else(format):
 
     fitting = {"path": "a", "text": "b\n<c>", "count": 2, "force": True}
     trip = {"stops": [{"x": 1.5}], "mode": "b"}
-    if "<|tool_call>" in format.call:
-        fitting, trip = dict(sorted(fitting.items())), dict(sorted(trip.items()))
     assert takes([("write", fitting), ("plan.trip-2", trip), ("now", {})])
     assert not takes([("erase", {})])
     assert not takes([("write", fitting | {"count": "many"})])
@@ -135,3 +134,25 @@ def test_bare_json_is_a_call_only_to_a_known_tool(text):
 def test_endless_nesting_ends_the_call():
     ((_, arguments),) = read(['<tool_call>{"name": "now", "arguments": ' + '{"a":' * 9999])[2]
     assert arguments.count("{") == 64
+
+
+TAGGED = [each for each in FORMATS if isinstance(each.arguments, Tagged)]
+
+
+@pytest.mark.parametrize("format", TAGGED, ids=lambda each: each.spelling[:44])
+@pytest.mark.parametrize("missing", range(4))
+def test_a_missing_closing_tag_swallows_nothing(format, missing):
+    quoted = format.arguments.write({"other": ""}).partition(format.arguments.after)[0] + "b"
+    calls = [("write", {"path": "a", "text": quoted}), ("write", {"count": 2, "text": "c"})]
+    tag = format.arguments.after.removesuffix("\n").removeprefix("\n")
+    pieces = format.write(calls).replace("\n" + tag, tag).split(tag)
+    text = tag.join(pieces[: missing + 1]) + tag.join(pieces[missing + 1 :])
+    assert read(text, format) == read([text], format)
+    assert [(name, json.loads(given)) for name, given in read(text, format)[2]] == calls
+
+
+def test_a_second_call_that_breaks_off_in_a_list_is_a_fault():
+    listed = next(each for each in FORMATS if each.section[0] == "[TOOL_CALLS][")
+    parser = ReplyParser(Expectation(formats=[listed], offer=OFFER))
+    parser.push(listed.write([("now", {})] * 2)[:-20], last=True)
+    assert "breaks off" in parser.fault

@@ -38,3 +38,26 @@ def test_wide_and_recursive_schemas_pass():
     tree = {"properties": {"children": {"items": {"$ref": "#/$defs/tree"}}}}
     defs = leaves | {"tree": tree, "text": {"type": "string"}}
     assert check_depth({"anyOf": [{"$ref": f"#/$defs/{n}"} for n in defs], "$defs": defs}) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "named"),
+    [
+        ("regex", "a?" * 30_000, "optional parts"),
+        (
+            "grammar",
+            "start: r0\n" + "".join(f"r{n}: {'(' * 25}r{n + 1}{')' * 25}\n" for n in range(590)),
+            "groups",
+        ),
+    ],
+    ids=["regex", "grammar"],
+)
+def test_what_the_compiler_would_not_survive_is_refused(llm, kind, text, named):
+    with pytest.raises(ForetellError, match=named):
+        llm.generate("a", response_format={"type": kind, kind: text})
+
+
+def test_a_huge_bound_on_items_is_not_written_out(llm):
+    schema = {"type": "array", "maxItems": 10**12}
+    format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    assert llm.generate("a", response_format=format, max_tokens=1).text.startswith("[")

@@ -67,3 +67,15 @@ def test_a_sentencepiece_space_is_kept_between_words_and_after_a_raw_prompt():
 
     assert text([0, 1, 2, 3, 0]) == "one twos  one"
     assert text([1], continues=[0]) == " two"
+
+
+def test_a_run_of_special_tokens_is_not_decoded_again_and_again():
+    sizes = []
+
+    def decode(tokens):
+        sizes.append(len(tokens))
+        return BYTES.decode(tokens)
+
+    stream, (a,), special = TextStream(decode), BYTES.encode("a", special=False), 256
+    assert "".join(map(stream.push, [a, *[special] * 500, a])) == "aa"
+    assert max(sizes) < 20

@@ -78,6 +78,11 @@ class Chat:
         return Grammars(self.vocabulary, self._vocab_size, self.ends, self.tags)
 
     def prepare(self, asked: Asked) -> Prepared:
+        if not (asked.inline or self._declared or self.probes.splits_reasoning):
+            raise ForetellError(
+                f"{self._tokenizer.name} marks its reasoning in an unknown way, so its answer "
+                "cannot be told apart; serve it with --reasoning inline, or give the prompt as text"
+            )
         turns, variables = normalized(asked.messages), self._variables(asked)
         text, conversation = self._renderer.render(turns, variables, asked.offer.tools)
         think = self.probes.think_tags or ThinkTags()
@@ -177,5 +182,5 @@ class Chat:
     def _reasoning(self, think: ThinkTags, limit: int | None) -> Reasoning:
         added = self.probes.added
         closer = [added[think.closer]] if think.closer in added else None
-        closer = closer or self.vocabulary.encode(think.closer.encode())
+        closer = closer or self.vocabulary.encode_spelling(think.closer, self.tags)
         return Reasoning(added.get(think.opener), closer, limit, self.ends, self._vocab_size)

@@ -17,9 +17,12 @@ from foretell.text.schemas import MOST_DEPTH, Schema, bounded, longest_path, sub
 ANY_TEXT = "/(?s:.*)/"
 MOST_MEMBERS = 1000  # of one object, whose first bytes must fit one row of the parser
 MOST_COUNT = 1000  # a larger bound on items or properties is only checked afterwards
+_MOST_GROUPS = 1000  # in a user's grammar; the compiler recurses into each
+_MOST_OPTIONAL = 1000  # parts of a pattern or grammar; a run of them compiles in quadratic time
 _MOST_RULES = 20_000
 _MOST_CHARACTERS = 1 << 21
-_REFERENCE = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|\b(r\d+)')  # outside quotes
+_QUOTED = re.compile(r'"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\])+/')  # or a comment
+_OPTIONAL = re.compile(r"(?<![\\(])(?:[?*]|\{0*,|\|\))|\(\|")
 _COUNTS = ("minItems", "maxItems", "minProperties", "maxProperties")
 # With free white space, a small model can write nothing else until it runs out.
 _JSON_OPTIONS = {
@@ -47,11 +50,11 @@ def without(texts: Iterable[str]) -> str:
 
 
 def searching(pattern: str) -> str | None:
-    """A terminal for texts in which a schema's pattern is found. None if it needs backtracking."""
+    """A terminal for texts in which a schema's pattern is found. None if none can be built."""
     starts, ends = pattern.startswith("^"), bool(re.search(r"(?<!\\)\$\Z", pattern))
     inner = regex_to_lark(pattern[starts : len(pattern) - ends], "dw")
     terminal = f"{ANY_TEXT * (not starts)} /({inner})/ {ANY_TEXT * (not ends)}"
-    return terminal if _compiles(f"start: A\nA: {terminal}") else None
+    return terminal if _is_simple(pattern) and _compiles(f"start: A\nA: {terminal}") else None
 
 
 def has_format(text: str, name: str) -> bool:
@@ -67,6 +70,16 @@ def has_format(text: str, name: str) -> bool:
 @lru_cache(maxsize=1)
 def _bytes() -> LLTokenizer:
     return LLTokenizer("byte")
+
+
+def _is_simple(text: str) -> bool:
+    return len(_OPTIONAL.findall(text)) <= _MOST_OPTIONAL
+
+
+def _checked(text: str) -> str:
+    if not _is_simple(bounded(text)):
+        raise ValueError(f"it has more than {_MOST_OPTIONAL} optional parts")
+    return text
 
 
 def _compiles(grammar: str) -> bool:
@@ -149,7 +162,7 @@ class Lark:
             for key in _COUNTS:  # the compiler writes out a rule for each item
                 if part.get(key, 0) > MOST_COUNT:
                     del part[key]
-            if len(part.get("properties", ())) + len(part.get("required", ())) > 2 * MOST_MEMBERS:
+            if len({*part.get("properties", ()), *part.get("required", ())}) > MOST_MEMBERS:
                 raise ValueError(f"an object has more than {MOST_MEMBERS} properties")
         return self._refer(json.loads(_json(own))["grammars"][0])
 
@@ -163,20 +176,22 @@ class Lark:
         return self._names[grammar]
 
     def regex(self, pattern: str) -> str:
-        return self._refer(*json.loads(LLMatcher.grammar_from_regex(bounded(pattern)))["grammars"])
+        return self._refer(*json.loads(LLMatcher.grammar_from_regex(_checked(pattern)))["grammars"])
 
     def grammar(self, text: str) -> str:
         """From GBNF or Lark. The compiler recurses through its rules, as through a schema."""
-        lark: str = any_to_lark(bounded(text))
+        lark: str = any_to_lark(_checked(text))
         if re.search(r"%\s*(json|lark)", lark):
             raise ValueError("a grammar cannot hold a schema or another grammar")
         if lark.count("\n") > MOST_DEPTH:
             raise ValueError(f"it has more than {MOST_DEPTH} lines")
+        if sum(map(_QUOTED.sub("", lark).count, "([")) > _MOST_GROUPS:
+            raise ValueError(f"it has more than {_MOST_GROUPS} groups")
         return self._refer({"lark_grammar": lark})
 
     def finish(self, start: str) -> str:
         below = {
-            name: {each for each in _REFERENCE.findall(rule) if each not in ("", name)}
+            name: set(re.findall(r"\br\d+", _QUOTED.sub("", rule))) - {name}
             for name, rule in self._rules.items()
         }
         if longest_path(below) > MOST_DEPTH:

@@ -12,6 +12,7 @@ from referencing.jsonschema import DRAFT7, DRAFT202012
 
 MOST_CHARACTERS = 65_536  # of a schema, a regular expression or a grammar
 MOST_DEPTH = 600  # objects and arrays on one path
+_MOST_OBJECTS = 5000  # checking one against the meta-schema takes a third of a millisecond
 _MOST_NAMED = 256  # parts with an id or an anchor; every reference is tried against each
 _NAMES = ("$id", "id", "$anchor", "$dynamicAnchor")
 
@@ -71,6 +72,8 @@ def check_depth(schema: dict[str, Any]) -> None:
     for node in nodes:  # which grows as it goes
         nodes += _children(node)
     objects = [node for node in nodes if isinstance(node, dict)]
+    if len(objects) > _MOST_OBJECTS:
+        raise ValueError(f"it has more than {_MOST_OBJECTS} objects")
     named = [node for node in objects if any(isinstance(node.get(key), str) for key in _NAMES)]
     if len(named) > _MOST_NAMED:
         raise ValueError(f"it has more than {_MOST_NAMED} ids and anchors")

@@ -52,7 +52,9 @@ class TextStream:
         whole = self._decode(self._window)
         text = whole.rstrip(_INCOMPLETE)[self._taken :]
         self._taken += len(text)
-        if text and not whole.endswith(_INCOMPLETE):
+        if not text and len(self._window) > _LEAD_IN and not self._decode([token]):
+            self._window.pop()  # or a run of special tokens would be decoded again and again
+        elif text and not whole.endswith(_INCOMPLETE):
             self._window = self._window[self._settled :]
             self._settled = len(self._window)
             self._taken = len(self._decode(self._window))
