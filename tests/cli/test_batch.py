@@ -104,6 +104,16 @@ def test_an_output_of_format_1_resumes(command, target, tmp_path, monkeypatch):
     assert [row[::3] for row in answers(Path("out"))] == [(1, 0), (2, 0), (3, 0)]
 
 
+def test_a_titled_table_with_bad_rows_keeps_the_fingerprint_that_was_released(command, tmp_path):
+    table = "Report;;\n\nid;prompt;max_tokens\n1;one;3\n2;;\n3;a;b;c\n4;four;\n"
+    (tmp_path / "in.csv").write_text(table)
+    flags = ["-m", Path(__file__).parents[1] / "promises/stored/model", "--max-tokens", 4]
+    command("batch", tmp_path / "in.csv", "-o", tmp_path / "out", *flags)
+    assert [(row["job"], row["id"]) for row in written(tmp_path / "out")] == [
+        ("d55c0edcf2478add", each) for each in "1234"
+    ]
+
+
 def test_a_full_disk_gives_one_line_and_the_job_resumes(batch, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))

@@ -26,8 +26,9 @@ def test_a_schema_bare_or_as_openai_wraps_it(tmp_path, given):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"city": "Lisbon"}', "it has city, and no keyword"),
-        (json.dumps({"name": "f", "parameters": SCHEMA}), "it has name, parameters"),
+        ('{"city": "Lisbon"}', "s.json.*'city' is no keyword"),
+        (json.dumps({"name": "f", "parameters": SCHEMA}), "is no keyword"),
+        ('{"type": "Object"}', "s.json.*Object"),
         ("[]", "is an object"),
         ('{\n"type": object}', r"s\.json is not JSON.*line 2"),
     ],
