@@ -99,6 +99,18 @@ def test_logits_are_the_references_after_every_kind_of_round(head, guesses, gamm
             prompt = [*prompt, *plain.tokens[:6], 9, 9]
 
 
+def test_the_states_that_a_head_has_cached_serve_one_scope(tmp_path):
+    head, prompt = heads.Mtp(tmp_path), tiny.random_tokens(40)
+    draft = DraftModel(head.draft, gamma=2)
+    with foretell.load(head.target, draft=draft, backend="native") as llm:
+        runtime = llm._runtime
+        request = dataclasses.replace(runtime.requests.build(prompt, OPTIONS), scope="owner")
+        runtime.scheduler.submit([job := runtime.job_for(request, {})])
+        runtime.result(job)
+        prefixes = runtime.registry.loaded(draft).prefixes
+        assert [prefixes.shared_length(prompt, scope) for scope in ("owner", None)] == [40, 0]
+
+
 def test_batches_and_pauses_for_memory_change_no_text(head):
     prompts = [tiny.random_tokens(count, count) for count in (1, 2, 60, 61)]
     options = OPTIONS | {"temperature": 1, "seed": 1}

@@ -4,7 +4,7 @@ import codecs
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
@@ -82,9 +82,9 @@ class Translation:
         mask[self._cut_tokens[begin:end]] = False
         return mask
 
-    def _recut(self, tail: Path, text: bytes) -> tuple[int, Path]:
+    def _recut(self, tail: Path, text: bytes, scope: Hashable) -> tuple[int, Path]:
         """The target's tokens once `text` follows `tail`: how many of the tail's it would cut
-        differently, and the tokens from there on."""
+        differently, and the tokens from there on. `scope` only keys the cache."""
         written = self.target.text(tail)
         if tuple(self.target.encode(written)) != tail:  # then the tokenizer says nothing of it
             return 0, tuple(self.target.encode(text))
@@ -175,7 +175,7 @@ class Translated:
         if text is None:
             return [(0, (end,), 1.0) for end in self._sequence.ends]
         tail = (self._sequence.tokens[-1], *path)[-_RECUT_TOKENS:]
-        recut, tokens = self._translation.recut(tail, text)
+        recut, tokens = self._translation.recut(tail, text, self._sequence.scope)
         if recut <= len(path):
             return [(recut, tokens, 1.0)]
         # The target chose its last token whole, so text that would have joined it is unlikely.
