@@ -5,6 +5,10 @@ from typing import Literal
 
 import pydantic
 
+from foretell.chat.chat import Asked, Chat
+from foretell.chat.tools import Offer
+from foretell.text.tokenizer import Tokenizer
+
 import actors
 from actors import template, tool
 
@@ -62,3 +66,88 @@ def calling(arguments=ARGUMENTS, **more):
 
 
 RESULT = {"role": "tool", "tool_call_id": "call_1", "content": "06:10"}
+
+# Model-written templates with the habits of four families.
+_CALLS = "{% for c in m.tool_calls or [] %}{% set f = c.function %}"
+_ANSWER = "{% if add_generation_prompt %}<|open|>assistant:{% endif %}"
+
+# One system message, no ids, and reasoning only since the last message of the user's.
+QWEN = (
+    actors.TOOLS_AS_JSON
+    + "{% set last = namespace(user=0) %}{% for m in messages %}{% if m.role == 'user' %}"
+    "{% set last.user = loop.index %}{% endif %}{% endfor %}{% for m in messages %}"
+    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('one system') }}{% endif %}"
+    "<|open|>{{ m.role }}:{% if loop.index > last.user %}" + actors.THOUGHT + "{% endif %}"
+    "{{ m.content.split('</think>')[-1] | trim if m.role == 'assistant' else m.content | trim }}"
+    + _CALLS
+    + actors.AS_HERMES
+    + "{% endfor %}<|shut|>{% endfor %}"
+    + _ANSWER
+)
+# A schema in its own words, without references or an argument named `description`. No system
+# role, and a turn's text after its calls.
+GEMMA = (
+    "{% macro show(s) %}{{ s.type | upper }} {{ s.description }}{% if s.type == 'object' %}("
+    "{% for k, v in (s.properties or {}) | dictsort if k != 'description' %}{{ k }}:{{ show(v) }},"
+    "{% endfor %}){% elif s.type == 'array' %}[{{ show(s['items']) }}]{% endif %}{% endmacro %}"
+    "{% for t in tools or [] %}<|tool>{{ t.function.name }} {{ t.function.description }} "
+    "{{ show(t.function.parameters) }}<tool|>{% endfor %}"
+    "{% for m in messages if m.role != 'system' %}<|open|>{{ m.role }}:"
+    + _CALLS
+    + STYLES["gemma"][0]
+    + "{% endfor %}{{ m.content | trim }}<|shut|>{% endfor %}"
+    + _ANSWER
+)
+# One call a turn and no text beside it. Results are written as JSON.
+LLAMA = (
+    actors.TOOLS_AS_JSON + "{% for m in messages %}<|open|>{{ m.role }}:{% if m.tool_calls %}"
+    "{% if m.tool_calls | length > 1 %}{{ raise_exception('one call') }}{% endif %}"
+    + _CALLS
+    + STYLES["llama"][0]
+    + "{% endfor %}{% elif m.role == 'tool' %}{{ m.content | tojson(ensure_ascii=true) }}"
+    "{% else %}{{ m.content | trim }}{% endif %}<|shut|>{% endfor %}" + _ANSWER
+)
+# Users and answers by turns, not counting calls and results. Ids of nine characters, and the system
+# message only in a user's message that comes last.
+MISTRAL = (
+    "{% if tools %}[TOOLS]{{ tools | tojson }}[/TOOLS]{% endif %}{% set n = namespace(turns=0) %}"
+    "{% set system = messages[0].content if messages[0].role == 'system' else none %}"
+    "{% for m in messages[(system is not none) | int:] %}"
+    "{% if m.role != 'tool' and not m.tool_calls %}"
+    "{% if m.role != ['user', 'assistant'][n.turns % 2] %}{{ raise_exception('turns') }}{% endif %}"
+    "{% set n.turns = n.turns + 1 %}{% endif %}{% if m.role == 'user' %}[INST]"
+    "{{ system ~ '\n\n' if system and loop.last }}{{ m.content }}[/INST]"
+    "{% elif m.role == 'tool' %}[RESULT]{{ m.content }}[/RESULT]{% elif m.tool_calls %}"
+    + _CALLS
+    + STYLES["mistral"][0]
+    + "{% endfor %}<|shut|>{% else %}{{ m.content }}<|shut|>{% endif %}{% endfor %}"
+)
+FAMILIES = {"qwen": QWEN, "gemma": GEMMA, "llama": LLAMA, "mistral": MISTRAL}
+
+
+def prompter(template):
+    """A function from messages to the text of their prompt. It needs no model."""
+    words = actors.words(template)
+    chat = Chat(Tokenizer("tiny", words), len(words), frozenset([words.eos_token_id]))
+
+    def prompt(*messages, tools=(), **variables):
+        return chat.prepare(Asked(messages, variables, Offer.read(tools, None, None))).text
+
+    return prompt
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def calls(content="", **ports):
+    """A turn that calls `tides` for each port, with the keyword as the call's id."""
+    each = (
+        {"id": key, "function": {"name": "tides", "arguments": {"port": port}}}
+        for key, port in ports.items()
+    )
+    return said("assistant", content, tool_calls=list(each))
+
+
+def result(call_id, content):
+    return said("tool", content, tool_call_id=call_id)

@@ -9,6 +9,7 @@ from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.hub import VOCABULARIES
 from foretell.core.errors import ForetellError, explained
 from foretell.text import gguf
+from foretell.text.limits import bounded
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -91,7 +92,12 @@ class Tokenizer:
         answering = not variables.get("continue_final_message")
         options = {"add_generation_prompt": answering, **variables, "tokenize": False}
         with explained("the chat template refused the messages"):
-            return str(self.inner.apply_chat_template(list(map(dict, messages)), **options))
+            source = self.inner.get_chat_template(
+                options.get("chat_template"), options.get("tools")
+            )
+            with bounded(source, self.name, len(messages)) as template:
+                options["chat_template"] = template
+                return str(self.inner.apply_chat_template(list(map(dict, messages)), **options))
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         """Ids that only pad the output layer give no text."""

@@ -1,0 +1,141 @@
+"""Bounds on a chat template, which is a program that comes with a checkpoint.
+
+The sandbox in which transformers runs one keeps it from the machine, but lets it run for ever and
+fill the memory. So checks are compiled into it: of the time in every loop and macro, and of the
+size of what it builds.
+"""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import nodes, pass_context
+
+from foretell.core.errors import ForetellError
+
+# Processor time, so that a busy machine refuses nothing. Most templates need under a millisecond
+# a message, but Gemma 4's and some others look through the whole conversation for each message.
+_LEAST_SECONDS, _SECONDS_A_MESSAGE, _MOST_SECONDS = 1.0, 0.01, 30.0
+MOST_CHARACTERS = 1 << 26  # many times the longest context
+_MOST_BITS = 1 << 12  # of a product or a power
+
+
+class TemplateLimitError(ForetellError):
+    """A chat template ran too long or built too much."""
+
+
+@dataclass(slots=True)
+class _Budget:
+    name: str
+    seconds: float
+    started: float  # by the thread's clock
+    next_look: float = 0.0  # by the wall's, which is cheaper to read
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.next_look:
+            left = self.started + self.seconds - time.thread_time()
+            if left <= 0:
+                raise self.error(f"ran for more than {self.seconds:.1f} s")
+            self.next_look = time.monotonic() + left
+
+    def check_size(self, size: int) -> None:
+        if size > MOST_CHARACTERS:
+            raise self.error(f"built a text or a list longer than {MOST_CHARACTERS:,}")
+
+    def error(self, problem: str) -> TemplateLimitError:
+        return TemplateLimitError(f"the chat template of {self.name} {problem}")
+
+
+_BUDGET = ContextVar[_Budget]("budget")
+_COMPILING = threading.Lock()
+
+
+@contextmanager
+def bounded(source: str, name: str, messages: int) -> Iterator[str]:
+    """Gives the template to pass to `apply_chat_template` within the block."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    # transformers compiles and caches only a comment, and is then given the checked code to run.
+    # Compiling the source itself would work out its constants, such as 9 ** 9 ** 9, unchecked.
+    stand_in = "{# " + source.replace("#", "# ") + " #}"
+    with _COMPILING:
+        template = _compile_jinja_template(stand_in)
+        if not hasattr(template, "is_checked"):
+            _add_checks(template, source)
+    seconds = min(_LEAST_SECONDS + _SECONDS_A_MESSAGE * messages, _MOST_SECONDS)
+    token = _BUDGET.set(_Budget(name, seconds, time.thread_time()))
+    try:
+        yield stand_in
+    finally:
+        _BUDGET.reset(token)
+
+
+def _add_checks(template: Any, source: str) -> None:
+    environment = template.environment  # each template has its own
+    environment.filters["checked"] = _checked
+    environment.intercepted_binops = frozenset(("*", "**"))
+    environment.binop_table |= {"*": _product, "**": _power}
+    _insert_checks(tree := environment.parse(source))
+    compiled = environment.from_string(tree.set_environment(environment))
+    template.blocks = compiled.blocks
+
+    def counted(context: Any) -> Iterator[str]:
+        budget, size = _BUDGET.get(), 0
+        for piece in compiled.root_render_func(context):
+            budget.check_size(size := size + len(piece))
+            yield piece
+
+    template.root_render_func, template.is_checked = counted, True
+
+
+def _insert_checks(tree: nodes.Template) -> None:
+    """A value that grows step by step must be assigned or passed on, so those are checked."""
+
+    def checked(value: nodes.Expr | None) -> nodes.Filter:
+        return nodes.Filter(value, "checked", [], [], None, None)
+
+    for block in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock))):
+        block.body.insert(0, nodes.ExprStmt(checked(nodes.Const(None))))
+    for holder in list(tree.find_all((nodes.Assign, nodes.Keyword, nodes.Call))):
+        if isinstance(holder, nodes.Assign):
+            holder.node = checked(holder.node)
+        elif isinstance(holder, nodes.Keyword):
+            holder.value = checked(holder.value)
+        else:
+            holder.args = list(map(checked, holder.args))
+    for captured in tree.find_all(nodes.AssignBlock):  # whose filter has None for its input
+        captured.filter = checked(captured.filter)
+    tree.set_lineno(1)
+
+
+@pass_context  # or Jinja would call it while it compiles
+def _checked(context: Any, value: Any) -> Any:
+    budget = _BUDGET.get()
+    budget.check_time()
+    if isinstance(value, str | list | tuple):
+        budget.check_size(len(value))
+    return value
+
+
+def _product(left: Any, right: Any) -> Any:
+    for repeated, times in ((left, right), (right, left)):
+        if isinstance(repeated, str | list | tuple) and isinstance(times, int):
+            _BUDGET.get().check_size(len(repeated) * times)
+    if isinstance(left, int) and isinstance(right, int):
+        _check_bits(left.bit_length() + right.bit_length())
+    return left * right
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int):
+        _check_bits(base.bit_length() * exponent)
+    return base**exponent
+
+
+def _check_bits(bits: int) -> None:
+    if bits > _MOST_BITS:
+        raise _BUDGET.get().error(f"computed a number of more than {_MOST_BITS:,} bits")
