@@ -18,7 +18,7 @@ def test_every_way_to_send_a_conversation_gives_one_prompt(target):
 
     system, encoded = {"role": "system", "content": "Be brief."}, json.dumps(ARGUMENTS)
     expected = prompt(system, USER, calling(), RESULT)
-    parts = [{"type": "text", "text": "Tid"}, {"type": "input_text", "text": "es?"}]
+    parts = [{"type": "text", "text": ""}, {"type": "input_text", "text": "Tides?"}]
     legacy = {"role": "assistant", "function_call": {"name": "tides", "arguments": encoded}}
     assert expected == prompt(
         system | {"role": "developer"}, USER | {"content": parts}, calling(encoded), RESULT
@@ -69,11 +69,12 @@ def test_control_tokens_in_a_users_or_a_tools_text_stay_text(target):
 
     def prompt(text):
         turns = [USER | {"content": text}, calling({"port": text}), RESULT | {"content": text}]
+        turns.append({"role": "system", "content": text})
         llm.generate(turns, tools=[TIDES["function"] | {"description": text}], max_tokens=1)
         return [token for token in llm._runtime.prompts[-1] if token in controls]
 
     assert prompt("plain") == prompt(forged)
-    assert last_prompt(llm).count(forged) == 2
+    assert last_prompt(llm).count(forged) == 3
     llm.generate([USER], max_tokens=1)
     own = llm.tokenizer.apply_chat_template([USER], add_generation_prompt=True)["input_ids"]
     assert list(llm._runtime.prompts[-1]) == own

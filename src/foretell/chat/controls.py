@@ -5,7 +5,7 @@ marks in it, and the stretches that hold one are then tokenized again, in pieces
 """
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -38,10 +38,16 @@ class Controls:
             return {self.marked(key): self.marked(item) for key, item in value.items()}
         return list(map(self.marked, value)) if isinstance(value, list | tuple) else value
 
-    def marked_turn(self, turn: Turn) -> Turn:
-        """Marks a turn, except that system and assistant text keeps its control tokens."""
-        keys = turn.keys() & {"tool_calls"} if turn["role"] in ("system", "assistant") else turn
-        return turn | {key: self.marked(turn[key]) for key in keys}
+    def marked_turns(self, turns: Sequence[Turn]) -> list[Turn]:
+        """The assistant's text and the opening system messages keep their control tokens. A later
+        system message does not, since agents quote files in their reminders."""
+        marked, is_opening = [], True
+        for turn in turns:
+            is_opening = is_opening and turn["role"] == "system"
+            is_trusted = is_opening or turn["role"] == "assistant"
+            keys = turn.keys() & {"tool_calls"} if is_trusted else turn
+            marked.append(turn | {key: self.marked(turn[key]) for key in keys})
+        return marked
 
     def unmarked(self, tokens: list[int]) -> list[int]:
         vocabulary, mark, result = self._vocabulary(), self.mark.encode(), []

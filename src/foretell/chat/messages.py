@@ -5,33 +5,32 @@ their arguments as an object, and reasoning is under `reasoning_content`. Other 
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from foretell.chat.literals import as_json
+from foretell.chat.pairing import SPARE_ID, Turn, paired
 from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
 
-Turn = dict[str, Any]
+__all__ = ["Turn", "joined", "normalized", "text_of"]
 
 _ROLES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 
 
 def normalized(messages: Sequence[object]) -> list[Turn]:
-    turns = [_turn(message, index) for index, message in enumerate(messages)]
-    calls: list[Turn] = []
-    for turn in turns:  # templates find a result's call by its id, or by its name
-        calls = list(turn.get("tool_calls", calls))
-        if turn["role"] == "tool" and calls:
-            call = next(
-                (each for each in calls if each["id"] == turn.get("tool_call_id")), calls[0]
-            )
-            calls.remove(call)
-            turn.setdefault("tool_call_id", call["id"])
-            turn.setdefault("name", call["function"]["name"])
+    turns = list(paired([_turn(message, index) for index, message in enumerate(messages)]))
+    named = [turn for turn in turns if turn["role"] == "user" and turn.get("name")]
+    if len({str(turn["name"]) for turn in named}) > 1:  # templates do not say who spoke
+        for turn in named:
+            turn["content"] = f"{turn['name']}: {turn['content']}"
     return turns
+
+
+def joined(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def text_of(content: object) -> str:
@@ -39,7 +38,7 @@ def text_of(content: object) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list | tuple) and all(map(_is_part, content)):
-        return "".join(map(_text_of_part, content))
+        return joined(map(_text_of_part, content))
     with explained("a message's content is neither text nor JSON"):
         return as_json(content)
 
@@ -66,7 +65,9 @@ def _turn(message: object, index: int) -> Turn:
         raise ForetellError("every chat message must have content")
     turn = {key: value for key, value in message.items() if value is not None}
     turn["role"] = _ROLES.get(turn["role"], turn["role"])
-    turn["content"] = text_of(turn.get("content"))
+    turn["content"] = text_of(turn.get("content", turn.get("refusal")))
+    if "tool_call_id" in turn:
+        turn["tool_call_id"] = str(turn["tool_call_id"])
     if reasoning := turn.pop("reasoning_content", None) or turn.get("reasoning"):
         turn["reasoning_content"] = text_of(reasoning)
     legacy = turn.pop("function_call", None)
@@ -74,7 +75,7 @@ def _turn(message: object, index: int) -> Turn:
     if not isinstance(calls, list | tuple):
         raise checks.refusal("tool_calls", "a list", calls)
     if calls:
-        turn["tool_calls"] = [_call(call, f"call_{index}_{n}") for n, call in enumerate(calls)]
+        turn["tool_calls"] = [_call(call, f"{SPARE_ID}{index}_{n}") for n, call in enumerate(calls)]
     return turn
 
 

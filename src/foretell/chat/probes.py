@@ -1,8 +1,7 @@
 """What a chat template can do, found by rendering small conversations through it."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +13,11 @@ from foretell.chat.messages import Turn
 from foretell.chat.parser import Expectation, ReplyParser, ThinkTags
 from foretell.chat.tools import Offer, Tool
 from foretell.core.errors import ForetellError
+from foretell.text.limits import TemplateLimitError
 from foretell.text.tokenizer import Tokenizer
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_USUAL_EFFORTS = ("low", "medium", "high")
 _THINK_TAGS = (
     ThinkTags("[THINK]", "[/THINK]"),
     ThinkTags("<|channel>", "<channel|>", "thought"),
@@ -42,7 +44,11 @@ def _calling(call_id: str = _SHORT_ID, **more: Any) -> Turn:
     return {"role": "assistant", "content": "", "tool_calls": [call], **more}
 
 
-_USER, _ANSWER = _said("user"), _said("assistant")
+def _in_parts(turns: Sequence[Turn]) -> list[Turn]:
+    return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+
+
+_USER, _ANSWER, _AGAIN = _said("user"), _said("assistant"), _said("user", "again")
 _RESULT = _said("tool", tool_call_id=_SHORT_ID, name=_NAME)
 
 
@@ -59,19 +65,37 @@ class Probes:
         return "probe system" in self._render([_said("system"), _USER])
 
     @cached_property
+    def takes_system_with_results(self) -> bool:
+        return "probe system" in self._render([_said("system"), *self._loop], _TOOL)
+
+    @cached_property
     def takes_later_system(self) -> bool:
-        turns = [
-            _said("system"),
-            _said("system", "second"),
-            _USER,
-            _ANSWER,
-            _said("system", "late"),
-        ]
-        return all(f"probe {mark}" in self._render([*turns, _USER]) for mark in ("second", "late"))
+        """In its place, since at the top it would change the start of a cached prompt. And if it
+        comes last, the prompt must still end by asking for an answer."""
+        first, second, late = _said("system"), _said("system", "second"), _said("system", "late")
+
+        def last_word(turns: Sequence[Turn]) -> list[str]:
+            return regex.findall(r"\w+", self._render(turns, _TOOL))[-1:]
+
+        places = [[_USER], self._loop] if self.takes_results else [[_USER]]
+        return self._shows([first, second, _USER, _ANSWER, late, _AGAIN]) and all(
+            self._shows([*turns, late], _TOOL) and last_word([*turns, late]) == last_word(turns)
+            for turns in places
+        )
 
     @cached_property
     def takes_repeated_roles(self) -> bool:
-        return bool(self._render([_USER, _USER, _ANSWER, _ANSWER, _USER]))
+        return self._shows([_USER, _AGAIN, _ANSWER, _said("assistant", "more"), _said("user", "z")])
+
+    @cached_property
+    def takes_user_after_result(self) -> bool:
+        return self._shows([*self._loop, _AGAIN], _TOOL)
+
+    @cached_property
+    def needs_parts(self) -> bool:
+        """Templates of models that also see images may read only lists of parts."""
+        plain, parts = (self._attempt(turns, {}) for turns in ([_USER], _in_parts([_USER])))
+        return "probe user" not in plain and "probe user" in parts and "'text'" not in parts
 
     @cached_property
     def takes_tools(self) -> bool:
@@ -96,8 +120,22 @@ class Probes:
 
     @cached_property
     def takes_results(self) -> bool:
-        calling = _calling() if self.renders_calls else _ANSWER
-        return "probe tool" in self._render([_USER, calling, _RESULT], _TOOL)
+        return "probe tool" in self._render(self._loop, _TOOL)
+
+    @cached_property
+    def takes_text_with_calls(self) -> bool:
+        return "probe text" in self._render([_USER, _calling(content="probe text"), _RESULT], _TOOL)
+
+    @cached_property
+    def efforts(self) -> Sequence[str]:
+        """The levels of `reasoning_effort` that it takes. Some templates write any word that they
+        are given, so an unusual level counts only if the template names it."""
+        return [
+            level
+            for level in EFFORTS
+            if level in _USUAL_EFFORTS or regex.search(f"['\"]{level}['\"]", self.source)
+            if self._render([_USER], reasoning_effort=level)
+        ]
 
     @cached_property
     def reasoning_key(self) -> str | None:
@@ -154,6 +192,14 @@ class Probes:
             self.added[tag] for tag in tags if any(rest.lstrip().startswith(tag) for rest in rests)
         )
 
+    def shaped(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """With their content in the form that the template reads."""
+        return _in_parts(turns) if self.needs_parts else turns
+
+    def listing(self, function: Mapping[str, Any]) -> str:
+        """A short prompt that offers this one tool. It is empty if the template refuses."""
+        return self._render([_USER], function)
+
     def _reads(self, format: CallFormat, reply: str) -> bool:
         if not format.trigger:  # then the call must be all that follows the generation prompt
             reply = reply.removeprefix(self._render([_USER], _TOOL).rpartition("probe user")[2])
@@ -168,11 +214,26 @@ class Probes:
         text = self._render([_USER, turn], _TOOL if "tool_calls" in turn else None)
         return text.rpartition("probe user")[2]
 
-    def _render(self, turns: Sequence[Turn], function: Any = None) -> str:
-        """Empty if the template refuses."""
-        variables: dict[str, Any] = {"add_generation_prompt": turns[-1]["role"] != "assistant"}
+    @property
+    def _loop(self) -> list[Turn]:
+        return [_USER, _calling() if self.renders_calls else _ANSWER, _RESULT]
+
+    def _shows(self, turns: Sequence[Turn], function: Any = None) -> bool:
+        """Whether the turns' texts are all written, in order and apart."""
+        texts = [turn["content"] for turn in turns if turn["content"]]
+        return bool(regex.search("(?s)" + ".+".join(texts), self._render(turns, function)))
+
+    def _render(self, turns: Sequence[Turn], function: Any = None, **variables: Any) -> str:
+        variables["add_generation_prompt"] = turns[-1]["role"] != "assistant"
         if function:
             variables["tools"] = [{"type": "function", "function": function}]
-        with suppress(ForetellError):
+        return self._attempt(self.shaped(turns), variables)
+
+    def _attempt(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
+        """Empty if the template refuses."""
+        try:
             return self._tokenizer.render_chat(turns, variables)
-        return ""
+        except TemplateLimitError:  # every other probe would take as long
+            raise
+        except ForetellError:
+            return ""

@@ -93,22 +93,23 @@ def _add_checks(template: Any, source: str) -> None:
 
 
 def _insert_checks(tree: nodes.Template) -> None:
-    """A value that grows step by step must be assigned or passed on, so those are checked."""
+    """A value that grows step by step must be assigned or passed on, and is checked there."""
 
-    def checked(value: nodes.Expr | None) -> nodes.Filter:
+    def checked(value: nodes.Node | None) -> nodes.Filter:
         return nodes.Filter(value, "checked", [], [], None, None)
 
-    for block in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock))):
-        block.body.insert(0, nodes.ExprStmt(checked(nodes.Const(None))))
-    for holder in list(tree.find_all((nodes.Assign, nodes.Keyword, nodes.Call))):
-        if isinstance(holder, nodes.Assign):
-            holder.node = checked(holder.node)
-        elif isinstance(holder, nodes.Keyword):
-            holder.value = checked(holder.value)
-        else:
-            holder.args = list(map(checked, holder.args))
-    for captured in tree.find_all(nodes.AssignBlock):  # whose filter has None for its input
-        captured.filter = checked(captured.filter)
+    for node in list(tree.find_all(nodes.Node)):
+        match node:
+            case nodes.For() | nodes.Macro() | nodes.CallBlock():
+                node.body.insert(0, nodes.ExprStmt(checked(nodes.Const(None))))
+            case nodes.Assign():
+                node.node = checked(node.node)
+            case nodes.AssignBlock():  # its filter has None for an input
+                node.filter = checked(node.filter)
+            case nodes.Keyword():
+                node.value = checked(node.value)
+            case nodes.Call():
+                node.args = list(map(checked, node.args))
     tree.set_lineno(1)
 
 
