@@ -22,6 +22,9 @@ _THINK_TAGS = (
     ThinkTags("[THINK]", "[/THINK]"),
     ThinkTags("<|channel>", "<channel|>", "thought"),
     ThinkTags("<|START_THINKING|>", "<|END_THINKING|>"),
+    ThinkTags(
+        "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
+    ),
 )
 _NAME, _ARGUMENTS = "probe_tool", {"count": 7, "place": "probe value"}
 _FIELDS = {"count": {"type": "integer"}, "place": {"type": "string"}}
