@@ -193,7 +193,10 @@ def test_references_that_recur_or_multiply_stay_small():
         return {"type": "object", "properties": {key: {"$ref": f"#/$defs/{name}"} for key in "ab"}}
 
     doubling = {f"d{n}": pair(f"d{n + 1}") for n in range(40)} | {"d40": PLACE}
-    for definitions in (doubling, {"d0": pair("d0")}):
+    nested = PLACE
+    for _ in range(40):
+        nested = {"anyOf": [nested, {"type": "integer"}]}
+    for definitions in (doubling, {"d0": pair("d0")}, {"d0": nested}):
         assert len(told(GEMMA, {"$ref": "#/$defs/d0"}, **{"$defs": definitions})) < 30_000
 
 

@@ -19,7 +19,7 @@ from foretell.chat.tools import Tool
 from foretell.text.schemas import Schema, resolved, type_of
 
 _REMEMBERED_TOOLS = 256  # an agent sends the same ones at every turn
-_MOST_GROWTH = 4  # references are expanded up to this many times the size of the schema
+_MOST_GROWTH = 4  # a plain form takes in no more once it has grown by this many times
 _DEFINITIONS = ("$defs", "definitions")
 _UNINFORMATIVE = ("title", "$schema", "$id", "$comment", *_DEFINITIONS)
 _READ = ("type", "description", "properties", "required", "items", "enum", "nullable")
@@ -45,13 +45,12 @@ class Lister:
         function = json.loads(encoded)
         if self._probes.needs_descriptions:
             function.setdefault("description", "")
-        schema = function["parameters"]
-        facts = _counted(" ".join([function.get("description", ""), *_facts(schema)]))
+        facts = _counted(" ".join(_facts([function.get("description"), function["parameters"]])))
         bare = {"name": function["name"], "description": ""}
         bare["parameters"] = {"type": "object", "properties": {}}
         usual = _counted(self._probes.listing(bare))
         best = None
-        for form in (function, function | {"parameters": _Plain(schema).of(schema)}):
+        for form in _forms(function):
             if text := self._probes.listing(form):
                 best = form
                 if facts <= _counted(text) - usual:
@@ -72,6 +71,12 @@ def instructions(tools: Sequence[Tool], format: CallFormat) -> str:
 def definitions(tools: Sequence[Tool]) -> str:
     """For a model whose template tells it only a part of these."""
     return f"The full definitions of some of your tools:\n{_lines(tools)}"
+
+
+def _forms(function: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield function
+    schema = function["parameters"]
+    yield function | {"parameters": _Plain(schema).of(schema)}
 
 
 def _lines(tools: Sequence[Tool]) -> str:
@@ -129,10 +134,15 @@ class _Plain:
             schema["properties"] = {key: self.of(each, within) for key, each in fields.items()}
         if isinstance(schema.get("items"), Mapping):
             schema["items"] = self.of(schema["items"], within)
-        return _described(schema, kinds)
+        plain, rest = _split(schema, kinds)
+        # Alternatives within alternatives are quoted again at each level, which doubles them.
+        said = as_json(rest) if rest and self._room > 0 else ""
+        self._room -= len(said)
+        return plain | {"description": f"{schema.get('description', '')} {said}".strip()}
 
 
-def _described(schema: Schema, kinds: Sequence[object]) -> dict[str, Any]:
+def _split(schema: Schema, kinds: Sequence[object]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords that templates read, and the rest."""
     if not kinds:
         values = schema.get("enum")
         kinds = list(map(type_of, values)) if isinstance(values, list) else []
@@ -146,5 +156,4 @@ def _described(schema: Schema, kinds: Sequence[object]) -> dict[str, Any]:
         if key not in (*_READ, *_UNINFORMATIVE) or (key == "enum" and kind != "string")
         if value is not None and (key, value) != ("additionalProperties", False)
     }
-    said = [str(schema.get("description", "")), as_json(rest) if rest else ""]
-    return plain | {"description": " ".join(filter(None, said))}  # some templates need one
+    return plain, rest
