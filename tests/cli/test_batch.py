@@ -11,7 +11,7 @@ import openai.types.chat
 import openai.types.responses
 import pytest
 
-from foretell.batch.layouts import JsonLines, Spreadsheet
+from foretell.batch.layouts import JsonLines, Spreadsheet, Stamp
 from foretell.batch.output import Output
 from foretell.cli.flags import SamplingFlags
 from foretell.runtime.requests import RequestBuilder
@@ -64,7 +64,7 @@ def test_nothing_else_is_ever_overwritten(batch, tmp_path):
     assert "other prompts or settings" in batch("--temperature", 1).err
     assert "holds something else" in batch(output="notes.txt").err
     assert "is the input" in batch(output="link.jsonl").err
-    with closing(Output(tmp_path / "busy.jsonl", JsonLines({2: "job"}))):
+    with closing(Output(tmp_path / "busy.jsonl", JsonLines([Stamp(2, "job")]))):
         assert "another job is writing" in batch(output="busy.jsonl").err
     assert {path: path.read_bytes() for path in before} == before
 
@@ -104,14 +104,41 @@ def test_an_output_of_format_1_resumes(command, target, tmp_path, monkeypatch):
     assert [row[::3] for row in answers(Path("out"))] == [(1, 0), (2, 0), (3, 0)]
 
 
-def test_a_titled_table_with_bad_rows_keeps_the_fingerprint_that_was_released(command, tmp_path):
-    table = "Report;;\n\nid;prompt;max_tokens\n1;one;3\n2;;\n3;a;b;c\n4;four;\n"
+@pytest.mark.parametrize(
+    ("table", "flags", "job", "is_misread"),
+    [
+        (
+            "Report;;\n\nid;prompt;max_tokens\n1;one;3\n2;;\n3;a;b;c\n",
+            [],
+            "620b9239305359a5",
+            False,
+        ),
+        (
+            "id,prompt,system,presence_penalty\n\n\n1,a,s,1\n2,b,,\n3,c,s,\n",
+            [],
+            "2161ccebcb4dfad8",
+            True,
+        ),
+        ("id,seed\n\n\n1,7\n2,8\n3,9\n", ["--template", "{seed}"], "dfda6292d547a0e1", True),
+    ],
+)
+def test_an_earlier_releases_job_goes_on(command, tmp_path, table, flags, job, is_misread):
     (tmp_path / "in.csv").write_text(table)
-    flags = ["-m", Path(__file__).parents[1] / "promises/stored/model", "--max-tokens", 4]
-    command("batch", tmp_path / "in.csv", "-o", tmp_path / "out", *flags)
+    (tmp_path / "out").write_text(f'{{"format": 2, "job": "{job}", "line": 4, "id": "1"}}\n')
+    model = Path(__file__).parents[1] / "promises/stored/model"
+    paths = [tmp_path / "in.csv", "-o", tmp_path / "out", "-m", model]
+    ran = command("batch", *paths, "--max-tokens", 4, *flags)
+    assert (ran.status, "such as line 4 differently" in ran.err) == (0, is_misread)
     assert [(row["job"], row["id"]) for row in written(tmp_path / "out")] == [
-        ("d55c0edcf2478add", each) for each in "1234"
+        (job, each) for each in "123"
     ]
+
+
+def test_a_system_prompt_that_is_added_to_the_input_makes_another_job(batch, tmp_path):
+    write(tmp_path, {"prompt": "hi"})
+    assert batch(raw=False).status == 0
+    write(tmp_path, {"prompt": "hi", "system": "s"})
+    assert "other prompts or settings" in batch(raw=False).err
 
 
 def test_a_full_disk_gives_one_line_and_the_job_resumes(batch, tmp_path):
@@ -132,7 +159,7 @@ def test_resuming_holds_no_rows(tmp_path):
     rows = (row.replace('"line": 0', f'"line": {line}') + "\n" for line in range(10_000))
     (tmp_path / "out").write_text("".join(rows))
     tracemalloc.start()
-    with closing(Output(tmp_path / "out", JsonLines({2: "j"}))) as output:
+    with closing(Output(tmp_path / "out", JsonLines([Stamp(2, "j")]))) as output:
         peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (len(output.done), peak < 500_000) == (10_000, True)
@@ -224,7 +251,7 @@ def test_a_killed_spreadsheet_resumes_to_the_same_bytes(batch, tmp_path, cut):
 def test_a_spreadsheets_text_stays_text(tmp_path):
     texts = ["=1+1", "- item", " @a", "'quoted", 'two\r\n"lines"\n', "日本語\0"]
     for start in (0, 6):
-        with closing(Output(tmp_path / "out.csv", Spreadsheet({2: "j"}, []))) as output:
+        with closing(Output(tmp_path / "out.csv", Spreadsheet([Stamp(2, "j")], []))) as output:
             assert len(output.done) == start
             for line, text in enumerate(texts, start):
                 output.write({"line": line, "id": text, "text": text})

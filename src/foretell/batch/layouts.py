@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Answer = Mapping[str, Any]
 
@@ -19,8 +19,16 @@ def kept_name(name: str) -> str:
     return f"input_{name}" if name in (*_COLUMNS, *_FIELDS) else name
 
 
+class Stamp(NamedTuple):
+    """What every row of an output carries."""
+
+    format: int
+    job: str  # its fingerprint
+
+
 class Layout(Protocol):
     header: bytes
+    stamps: list[Stamp]  # that the job may have. A file keeps its own, and a new one gets the first
 
     def split(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
         """Each record after the header, and whether it is whole."""
@@ -38,38 +46,37 @@ class JsonLines:
 
     header = b""
 
-    def __init__(self, jobs: Mapping[int, str]) -> None:
-        """`jobs` has the fingerprint in each format. A file keeps the format that it has, and a new
-        one gets the latest."""
-        self._stamps = [{"format": each, "job": jobs[each]} for each in sorted(jobs, reverse=True)]
+    def __init__(self, stamps: Iterable[Stamp]) -> None:
+        self.stamps = list(stamps)
 
     def split(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
         return ((line.removeprefix(_BOM), line.endswith(b"\n")) for line in lines)
 
     def is_ours(self, record: bytes, *, whole: bool) -> bool:
-        def matches(stamp: Mapping[str, object]) -> bool:
-            start = json.dumps(stamp).encode()[:-1]
+        def matches(stamp: Stamp) -> bool:
+            start = json.dumps(stamp._asdict()).encode()[:-1]
             return record.strip().startswith(start) or (
                 not whole and start.startswith(record.strip())
             )
 
-        self._stamps = list(filter(matches, self._stamps))
-        return bool(self._stamps)
+        self.stamps = list(filter(matches, self.stamps))
+        return bool(self.stamps)
 
     def decode(self, record: bytes) -> Answer:
         return dict(json.loads(record))
 
     def encode(self, answer: Answer) -> bytes:
         """JSON has no NaN or Infinity, so those become strings."""
-        fields = json.loads(json.dumps(self._stamps[0] | dict(answer)), parse_constant=str)
+        stamped = self.stamps[0]._asdict() | dict(answer)
+        fields = json.loads(json.dumps(stamped), parse_constant=str)
         return json.dumps(fields).encode() + b"\n"
 
 
 class Spreadsheet:
     """CSV that Excel reads as UTF-8. A cell that could be taken for a formula starts with `'`."""
 
-    def __init__(self, jobs: Mapping[int, str], kept: Sequence[str]) -> None:
-        self._job = f"format {max(jobs)}, job {jobs[max(jobs)]}"
+    def __init__(self, stamps: Iterable[Stamp], kept: Sequence[str]) -> None:
+        self.stamps = list(stamps)
         self._columns = list(dict.fromkeys(["line", "id", *kept, *_COLUMNS]))
         self.header = _BOM + _record(self._columns)
 
@@ -85,7 +92,9 @@ class Spreadsheet:
             yield b"".join(parts), False
 
     def is_ours(self, record: bytes, *, whole: bool) -> bool:
-        return not whole or record.endswith(_record([self._job]))
+        if whole:
+            self.stamps = [s for s in self.stamps if record.endswith(_record([_spelled(s)]))]
+        return bool(self.stamps)
 
     def decode(self, record: bytes) -> Answer:
         csv.field_size_limit(max(csv.field_size_limit(), len(record)))
@@ -98,9 +107,13 @@ class Spreadsheet:
             "text": message.get("content"),
             "reasoning": message.get("reasoning_content"),
             "tool_calls": message.get("tool_calls"),
-            "job": self._job,
+            "job": _spelled(self.stamps[0]),
         }
         return _record([cells.get(name) for name in self._columns])
+
+
+def _spelled(stamp: Stamp) -> str:
+    return f"format {stamp.format}, job {stamp.job}"
 
 
 def _cell(value: object) -> str:

@@ -1,11 +1,9 @@
 """The output file. Rows are appended one at a time, so that a killed job can go on."""
 
 import fcntl
-import hashlib
-import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from enum import IntEnum
 from io import FileIO
 from pathlib import Path
@@ -14,15 +12,6 @@ from foretell.batch.layouts import Answer, Layout
 from foretell.core.errors import ForetellError, explained
 
 _FORMAT_1_PASSING = ("memory ran out while", "generation was stopped")  # it had no `retry` field
-
-
-def fingerprint(rows: Iterable[object], *settings: object) -> str:
-    """The digest of `[rows, *settings]` as JSON, which is never held whole."""
-    digest = hashlib.sha256(b"[[")
-    for index, row in enumerate(rows):
-        digest.update(b", " * bool(index) + json.dumps(row, sort_keys=True).encode())
-    digest.update(b"], " + json.dumps(settings, sort_keys=True).encode()[1:])
-    return digest.hexdigest()[:16]
 
 
 class Outcome(IntEnum):

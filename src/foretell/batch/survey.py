@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from foretell.batch.fingerprints import all_of
 from foretell.core.errors import ForetellError
 from foretell.prompts.files import PromptFile
 from foretell.prompts.rows import Row
@@ -27,13 +28,8 @@ class Survey:
             seen |= {name for name, value in row.kept.items() if value is not None}
             usable |= not row.error or bool(row.request)
             problem = problem or (row.error and f"line {row.line}: {row.error}")
-            yield *identity(row), row.settings, row.kept, row.request
+            yield all_of(row)
         if not usable:
             raise ForetellError(f"{self.rows.name} has no row that can be answered; {problem}")
         if absent := self.kept.keys() - seen:
             raise ForetellError(f"no row of {self.rows.name} has the column {min(absent)} to keep")
-
-
-def identity(row: Row) -> tuple[int, object, object]:
-    """What every format's fingerprint has of a row. Of a bad one, that is its line alone."""
-    return row.line, row.content, None if row.error else row.id

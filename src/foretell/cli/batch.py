@@ -1,6 +1,7 @@
 """`foretell batch`."""
 
 import os
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +10,10 @@ from huggingface_hub.utils.tqdm import tqdm
 from typer import Argument, Exit, Option
 
 from foretell.batch.answers import Answerer
-from foretell.batch.layouts import JsonLines, Spreadsheet, kept_name
-from foretell.batch.output import Outcome, Outcomes, Output, fingerprint
-from foretell.batch.survey import Survey, identity
+from foretell.batch.fingerprints import WHOLE_ROWS, all_of, as_earlier, fingerprint, prompt_of
+from foretell.batch.layouts import JsonLines, Spreadsheet, Stamp, kept_name
+from foretell.batch.output import Outcome, Outcomes, Output
+from foretell.batch.survey import Survey
 from foretell.cli.flags import (
     PROMPTS_HELP,
     DraftFlag,
@@ -71,14 +73,20 @@ def batch(
 
     names = [name.strip() for each in keep or () for name in each.split(",")]
     with open_prompts(prompts, reading.columns(names), reading.format) as rows:
-        survey = Survey(rows, check)
-        jobs = {2: fingerprint(survey.read(), *deciding(target.by_content(), prompting, options))}
-        if not is_table and not names and is_begun:
-            jobs[1] = fingerprint(map(identity, rows), *deciding(target, prompting, options))
+        survey, settings = Survey(rows, check), deciding(target.by_content(), prompting, options)
+        stamps = [Stamp(2, fingerprint(survey.read(), *settings, WHOLE_ROWS))]
+        if is_begun:
+            stamps += [Stamp(2, fingerprint(map(all_of, map(as_earlier, rows)), *settings))]
+        if is_begun and not is_table and not names:
+            by_name = deciding(target, prompting, options)
+            stamps += [Stamp(1, fingerprint(map(prompt_of, map(as_earlier, rows)), *by_name))]
         if survey.settings:
             note(f"Rows set their own {', '.join(sorted(survey.settings))}")
-        layout = Spreadsheet(jobs, [*map(kept_name, survey.kept)]) if is_table else JsonLines(jobs)
+        kept = [*map(kept_name, survey.kept)]
+        layout = Spreadsheet(stamps, kept) if is_table else JsonLines(stamps)
         with closing(Output(output, layout)) as file:
+            if layout.stamps[0] != stamps[0]:
+                _note_misread(rows, file.done)
             found, left = len(file.done), (row for row in rows if row.line not in file.done)
             if found < survey.count:
                 answers = answer_on_cluster(cluster, start, [*left]) if cluster else start()(left)
@@ -86,6 +94,15 @@ def batch(
                     for answer in tqdm(answers, total=survey.count, initial=found, disable=None):
                         file.write(answer)
     _conclude(file.done, found, strict=strict)
+
+
+def _note_misread(rows: Iterable[Row], done: Outcomes) -> None:
+    """Stored answers are never thrown away, so the user chooses whether to answer them again."""
+    if line := next((row.line for row in rows if row.earlier and row.line in done), None):
+        note(
+            "An earlier release began this output, and read the system prompt or the settings of "
+            f"rows such as line {line} differently; choose another output to answer them again"
+        )
 
 
 def _conclude(done: Outcomes, found: int, *, strict: bool) -> None:

@@ -7,8 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from foretell.batch.output import fingerprint
-from foretell.batch.survey import identity
+from foretell.batch.fingerprints import WHOLE_ROWS, as_earlier, fingerprint, prompt_of
 from foretell.bench.cases import load_cases
 from foretell.checkpoints.draft_record import DraftRecord
 from foretell.cli.flags import (
@@ -59,8 +58,12 @@ def distill(
         for row in rows:
             check_flags_reach(row, prompting, options)
     choice = [chosen.name, chosen.adapter, chosen.exit_layer, chosen.skip_layers, chosen.gamma]
+    settings = [*deciding(target, prompting, options), choice]
     plan = job.Plan(
-        fingerprint(map(identity, rows), *deciding(target, prompting, options), choice),
+        [
+            fingerprint(map(prompt_of, rows), *settings, WHOLE_ROWS),
+            fingerprint(map(prompt_of, map(as_earlier, rows)), *settings),
+        ],
         target.model,
         target.revision,
         lambda: target.load("lookup", EngineConfig(cache_bytes=_PREFIX_BYTES)),

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from foretell.cluster.session import Cluster
@@ -41,7 +41,8 @@ def answer_on_cluster(
         data.DataContext.get_current().enable_progress_bars = False
         blocks = min(len(rows), max(cluster.replicas, math.ceil(len(rows) / _BLOCK_ROWS)))
         items = data.from_items(
-            [json.dumps(asdict(row)) for row in rows], override_num_blocks=blocks
+            [json.dumps(asdict(replace(row, earlier=None))) for row in rows],
+            override_num_blocks=blocks,
         )
         answers = items.map_batches(
             _Worker,

@@ -33,7 +33,7 @@ _SAVING_SECONDS = 5
 
 @dataclass(frozen=True)
 class Plan:
-    fingerprint: str
+    fingerprints: Sequence[str]  # its own, and the one that an earlier release gave it
     target: str
     revision: str | None
     start_target: Callable[[], Runtime]
@@ -49,7 +49,7 @@ class Plan:
 
 
 def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
-    if record := finished(output, plan.fingerprint):
+    if record := finished(output, plan.fingerprints):
         log.info("%s is finished already", output)
         return record
     rows = random.Random(plan.seed).sample(rows, len(rows))
@@ -60,7 +60,7 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
     if isinstance(base.origin, GgufCheckpoint):
         raise ForetellError(f"{base.name} is a GGUF file, and a draft is trained from safetensors")
 
-    with closing(Workspace(output, plan.fingerprint)) as workspace:
+    with closing(Workspace(output, plan.fingerprints)) as workspace:
         if not workspace.progress.answered:
             _answer(workspace, plan, draft, rows)
         examples = read_examples(workspace, [row.line for row in rows])
@@ -83,7 +83,7 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
             exit_layer=draft.exit_layer,
             skip_layers=list(draft.skip_layers),
             weights=draft.weights,
-            job=plan.fingerprint,
+            job=plan.fingerprints[0],
             held_out={"gamma": gamma, "before": before._asdict(), "after": after._asdict()},
         )
         workspace.finish(lambda folder: trainer.save_adapter(folder, _lasting(base.name)), record)

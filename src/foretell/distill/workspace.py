@@ -4,12 +4,12 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from foretell.batch.layouts import JsonLines
+from foretell.batch.layouts import JsonLines, Stamp
 from foretell.batch.output import Output
 from foretell.checkpoints import draft_record
 from foretell.checkpoints.draft_record import DraftRecord
@@ -29,14 +29,14 @@ class Progress:
     training_began: float = 0.0  # on the job's clock
 
 
-def finished(path: Path, job: str) -> DraftRecord | None:
+def finished(path: Path, jobs: Sequence[str]) -> DraftRecord | None:
     """The record of this job, if it has ended. A folder that holds anything else is refused."""
     with explained(f"cannot write {path}"):
         names = os.listdir(path) if path.exists() else []
     if (path / _UNFINISHED / _STAGED).is_dir() or set(names) <= {_UNFINISHED, ".DS_Store"}:
         return None
     record = DraftRecord.read(Folder.find(path))
-    if record is None or record.job != job:
+    if record is None or record.job not in jobs:
         raise ForetellError(
             f"{path} holds something else, or a job with other prompts or settings; "
             "choose another output"
@@ -47,11 +47,13 @@ def finished(path: Path, job: str) -> DraftRecord | None:
 class Workspace:
     """The answers' file carries the job's fingerprint, the format's version and the lock."""
 
-    def __init__(self, path: Path, job: str) -> None:
+    def __init__(self, path: Path, jobs: Sequence[str]) -> None:
         self._path, self._inner = path, path / _UNFINISHED
         with explained(f"cannot write {path}"):
             self._inner.mkdir(parents=True, exist_ok=True)
-        self.answers = Output(self._inner / "answers.jsonl", JsonLines({1: job}))
+        self.answers = Output(
+            self._inner / "answers.jsonl", JsonLines(Stamp(1, job) for job in jobs)
+        )
         self.checkpoint = self._inner / "training.safetensors"
         self._progress_file = self._inner / "progress.json"
         self.progress = Progress()

@@ -17,6 +17,12 @@ _STRUCTURES = (
     *("stop", "logit_bias", "response_format", "chat_template_kwargs"),
     *("tools", "tool_choice", "parallel_tool_calls"),
 )
+_OWN = {"system", *_NUMBERS, *_STRUCTURES}
+# Stored fingerprints of an earlier release cover only these of a row's settings.
+_EARLIER_SETTINGS = (
+    *("max_tokens", "seed", "top_k", "temperature", "top_p", "min_p"),
+    *("stop", "response_format", "tools", "tool_choice"),
+)
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
 
 Content = str | list[Message]
@@ -62,6 +68,7 @@ class Row:
     settings: Mapping[str, Any] = field(default_factory=dict)  # its own, as JSON holds them
     kept: Mapping[str, object] = field(default_factory=dict)  # columns to copy to its answer
     request: ApiRequest | None = None
+    earlier: "Row | None" = None  # as an earlier release read it, if that differs
 
 
 def as_prompt(content: Content, *, raw: bool, system: str | None = None) -> Prompt:
@@ -91,29 +98,43 @@ def make_row(line: int, record: object, columns: Columns) -> Row:
     row = Row(line, "", str(task) if task else None, own_id, kept=kept)
 
     # A column that the prompt is made of is data, whatever its name.
-    chosen = columns.chosen
-    others = {name: value for name, value in fields.items() if name not in chosen}
-    system, body = others.get("system"), fields.get("body")
+    chosen, given_names = columns.chosen, [k for k, v in fields.items() if v not in (None, "")]
+    own = {name: fields[name] for name in given_names if name in _OWN and name not in chosen}
+    earlier = {name: fields[name] for name in given_names if name in _EARLIER_SETTINGS}
+    if "system" in own and _prompt_column(fields, columns) in ("instruction", "conversations"):
+        earlier["system"] = own["system"]
+    if earlier.keys() != own.keys():
+        row = replace(row, earlier=_completed(row, fields, earlier, columns))
+    return _completed(row, fields, own, columns)
+
+
+def _completed(row: Row, fields: dict[str, Any], own: dict[str, Any], columns: Columns) -> Row:
+    """With its prompt, and with the system prompt and the settings that are in `own`."""
+    system, body = own.get("system"), fields.get("body")
     try:
-        if isinstance(body, dict) and not chosen and fields.keys() & {"custom_id", "url"}:
+        if isinstance(body, dict) and not columns.chosen and fields.keys() & {"custom_id", "url"}:
             request = ApiRequest(str(fields.get("url") or "/v1/chat/completions"), body)
             row = replace(row, request=request.with_system(system) if system else request)
             fields = {"prompt": body.get("input"), **body}
         content = _content(fields, columns)
     except ValueError as error:
-        return replace(row, error=str(error), settings=_settings(others) if row.request else {})
+        return replace(row, error=str(error), settings=_settings(own) if row.request else {})
     if system:
         turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
         content = _with_system(turns, system)
-    return replace(row, content=content, settings=_settings(others))
+    return replace(row, content=content, settings=_settings(own))
+
+
+def _prompt_column(fields: Mapping[str, Any], columns: Columns) -> str | None:
+    names = () if columns.template else columns.chosen or PROMPT_COLUMNS
+    return next((each for each in names if fields.get(each) is not None), None)
 
 
 def _content(fields: Mapping[str, Any], columns: Columns) -> Content:
     if columns.template:
         return columns.filled(fields)
-    names = columns.chosen or PROMPT_COLUMNS
-    name = next((each for each in names if fields.get(each) is not None), None)
-    if name is None:
+    if (name := _prompt_column(fields, columns)) is None:
+        names = columns.chosen or PROMPT_COLUMNS
         has = f"; this one has {', '.join(fields)}, and --column chooses one" if fields else ""
         raise ValueError(f"a row must be an object with one of {', '.join(names)}{has}")
     value = fields[name]
@@ -177,10 +198,10 @@ def _number(name: str, value: object) -> object:
 
 
 def _settings(fields: Mapping[str, Any]) -> dict[str, Any]:
-    given = (name for name in (*_NUMBERS, *_STRUCTURES) if fields.get(name) not in (None, ""))
     settings = {
-        name: _number(name, fields[name]) if name in _NUMBERS else _decoded(fields[name])
-        for name in given
+        name: _number(name, value) if name in _NUMBERS else _decoded(value)
+        for name, value in fields.items()
+        if name != "system"
     }
     if "max_completion_tokens" in settings:
         settings["max_tokens"] = settings.pop("max_completion_tokens")
