@@ -41,7 +41,8 @@ def test_a_chat_has_openais_shape_and_the_librarys_text(client, llm):
         extra_body=extra | {"novel": 1},
         **options,
     )
-    expected = llm.generate(CHAT, max_tokens=30, logit_bias={7: 2}, **options, **extra)
+    joined = [{"role": "user", "content": f"{tiny.TEXT[:9]}\n\n{tiny.TEXT[9:]}"}]
+    expected = llm.generate(joined, max_tokens=30, logit_bias={7: 2}, **options, **extra)
     (choice,) = ChatCompletion.model_validate(reply.to_dict()).choices
     assert (choice.message.content, choice.finish_reason) == (expected.text, "length")
     assert [entry.logprob for entry in choice.logprobs.content] == expected.logprobs

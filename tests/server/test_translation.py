@@ -96,6 +96,11 @@ def test_every_effort_reaches_the_template(effort):
     assert [body.options().get("think") for body in bodies] == [*[effort != "minimal"] * 2, None]
 
 
+def test_the_parts_of_a_prediction_are_one_text():
+    body = ChatBody(messages=[ASK], prediction={"content": texts("a", "b")})
+    assert body.options()["prediction"] == "ab"
+
+
 def test_no_setting_hides_another():
     body = CompletionBody(prompt="a", max_tokens=None, n_predict=5, stop=[], stop_sequences=["x"])
     assert (body.options()["max_tokens"], body.options()["stop"]) == (5, ["x"])

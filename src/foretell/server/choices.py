@@ -27,6 +27,13 @@ class Prediction(BaseModel):
     type: Literal["content"] = "content"
     content: Any
 
+    @property
+    def text(self) -> str:
+        """Its parts are stretches of one text, so nothing goes between them."""
+        parts = self.content
+        is_split = isinstance(parts, list)
+        return "".join(text_of([part]) for part in parts) if is_split else text_of(parts)
+
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
@@ -38,9 +45,7 @@ class ChoicesBody(Body):
     prediction: Prediction | None = None
 
     def options(self) -> Options:
-        return super().options() | {
-            "prediction": text_of(self.prediction and self.prediction.content)
-        }
+        return super().options() | {"prediction": self.prediction.text if self.prediction else ""}
 
     def _neutrals(self) -> Neutrals:
         return {**super()._neutrals(), "best_of": (1, self.n)}
