@@ -90,7 +90,7 @@ class LookupDrafter(Drafter):
 
     def _recall(self, scope: Hashable) -> _Memory:
         """The scope's memory, which becomes the most recently used."""
-        memory = self._memories[scope] = self._memories.pop(scope, None) or _Memory()
+        memory = self._memories[scope] = self._memories.pop(scope, _Memory())
         return memory
 
     def _evict(self) -> None:
