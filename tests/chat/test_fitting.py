@@ -155,6 +155,11 @@ def test_a_loss_that_cannot_be_mended_is_refused_by_name(template, lost):
         )
 
 
+def test_a_text_that_is_only_found_by_chance_is_refused():
+    with pytest.raises(ForetellError, match="writes no user's text"):
+        prompter("chatml")(said("user", "hat"))
+
+
 def told(template, argument, **more):
     schema = {"type": "object", "properties": {"how": argument}, **more}
     return prompter(template)(USER, tools=[{"name": "tides", "parameters": schema}])

@@ -64,6 +64,12 @@ class Probes:
         self.added: dict[str, int] = tokenizer.inner.get_added_vocab()
 
     @cached_property
+    def drops_user(self) -> bool:
+        """As does a template that is only a name, such as "chatml"."""
+        text = self._render([_USER])
+        return bool(text) and "probe user" not in text
+
+    @cached_property
     def takes_system(self) -> bool:
         return "probe system" in self._render([_said("system"), _USER])
 

@@ -99,4 +99,7 @@ class Renderer:
             raise ForetellError(
                 f"the chat template of {self.tokenizer.name} leaves out {start!r}, from {source}"
             )
+        if self.probes.drops_user and "chat_template" not in form.variables:
+            # A very short text may be found in the template's own words.
+            raise ForetellError(f"the chat template of {self.tokenizer.name} writes no user's text")
         return text
