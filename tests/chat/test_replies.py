@@ -76,7 +76,6 @@ def test_a_call_that_breaks_off_fails_unless_a_limit_cut_it(target, style):
         (CALL + "\n<tool_call>", "tool call breaks off"),
         (CALL.replace("3}", "3 days}") + CALL, "malformed"),
         ('<tool_call>{"name": "tides", "arguments": "Brest"}</tool_call>', "not a JSON object"),
-        ("<think>Six.", "inside its reasoning"),
     ],
 )
 def test_a_broken_reply_fails_before_any_later_call(target, says, named):
@@ -180,3 +179,10 @@ def test_reasoning_in_an_unknown_format_is_refused(target):
     llm = actor(target, "<a>Hm.<b>Six.", words(template(thought=thought, begun=""), added=()))
     with pytest.raises(ForetellError, match="--reasoning inline"):
         llm.generate([USER])
+
+
+def test_reasoning_that_is_never_closed_swallows_nothing(target):
+    message = actor(target, "<think>Six.").generate([USER], tools=[TIDES]).message
+    assert (message["reasoning_content"], message["content"]) == ("Six.", "")
+    message = actor(target, f"<think>Look.\n{CALL}").generate([USER], tools=[TIDES]).message
+    assert (message["reasoning_content"], calls_of(message)) == ("Look.", [("tides", ARGUMENTS)])

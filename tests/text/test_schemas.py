@@ -49,8 +49,9 @@ def test_wide_and_recursive_schemas_pass():
             "start: r0\n" + "".join(f"r{n}: {'(' * 25}r{n + 1}{')' * 25}\n" for n in range(590)),
             "groups",
         ),
+        ("grammar", 'start: A\nB: "a"?\nA: ' + "B " * 30_000, "names"),
     ],
-    ids=["regex", "grammar"],
+    ids=["optional parts", "groups", "names"],
 )
 def test_what_the_compiler_would_not_survive_is_refused(llm, kind, text, named):
     with pytest.raises(ForetellError, match=named):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from foretell.chat.literals import as_json
-from foretell.chat.parser import UNCLOSED, Expectation, ReplyParser, ThinkTags
+from foretell.chat.parser import Expectation, ReplyParser, ThinkTags
 from foretell.chat.tools import Offer
 from foretell.core.errors import cause_of, explained
 from foretell.core.results import Part, PartKind
@@ -65,7 +65,6 @@ class DeclaredParser:
         try:
             parts += self._parts(self._inner.feed(text))
             if last and not self.stopped:
-                self.fault = self.fault or (UNCLOSED if self.reasoning else None)
                 parts += self._parts(self._inner.finalize()[1])
         except (ValueError, LookupError, TypeError) as error:
             self.fault = f"the reply does not fit the model's response_template: {cause_of(error)}"

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import regex
 
 from foretell.chat.formats import CallFormat
-from foretell.chat.scanner import END, Reading, Scanner, loosely
+from foretell.chat.scanner import END, Reading, Scanner, Sink, loosely
 from foretell.chat.tools import Offer
 from foretell.core.results import Part, PartKind
 
 _NOTHING = "(?!)"
-UNCLOSED = "the model ended its turn inside its reasoning, with no answer"
 
 
 class ThinkTags(NamedTuple):
@@ -153,18 +153,38 @@ class ReplyParser:
             return
         if self._expected.inline:
             self._add("content", opener[0] if opener else "")
-            closed = yield from scanner.until(closer, lambda text: self._add("content", text))
-            self._add("content", closed[0] if closed else "")
+            closed = yield from self._read_thought(closer, partial(self._add, "content"))
+            self._add("content", closed)
         else:
             yield from scanner.match(regex.escape(think.label))
             self._trimming = True
-            closed = yield from scanner.until(closer, lambda text: self._add("reasoning", text))
+            yield from self._read_thought(closer, partial(self._add, "reasoning"))
             self._space, self._trimming = "", True
         self.reasoning = False
-        if not closed and not self._expected.inline:
-            self.fault = UNCLOSED
         # The answer begins after this white space, which no stop string should see.
-        yield from scanner.until(r"(?=\S)", lambda text: self._add("content", text))
+        yield from scanner.until(r"(?=\S)", partial(self._add, "content"))
+
+    def _read_thought(self, closer: str, sink: Sink) -> Reading[str]:
+        """Returns the closing tag. A model may leave it out before the calls that end its turn."""
+        scanner, own = self._scanner, self._expected.formats[:1]
+        trigger = _any_of(each.trigger for each in own if each.trigger and each.closer)
+        call_closer = _any_of(each.closer for each in own if each.closer)
+        while found := (yield from scanner.until(f"{closer}|(?P<call>{trigger})", sink)):
+            if not found["call"]:
+                return found[0]
+            self._undecided, weighed = scanner.at - len(found[0]), []
+            while found:
+                weighed.append(found[0])
+                found = yield from scanner.until(f"{call_closer}|(?={closer})", weighed.append)
+                if found and found[0]:
+                    weighed.append(found[0])
+                    if (yield from scanner.match(rf"\s*+{END}")):
+                        scanner.at, self._undecided = self._undecided, None
+                        return ""
+                found = yield from scanner.match(rf"\s*+{trigger}")
+            self._undecided = None
+            sink("".join(weighed))
+        return ""
 
     def _add_content(self, text: str) -> None:
         self._answer.append(self._add("content", text))

@@ -18,6 +18,7 @@ ANY_TEXT = "/(?s:.*)/"
 MOST_MEMBERS = 1000  # of one object, whose first bytes must fit one row of the parser
 MOST_COUNT = 1000  # a larger bound on items or properties is only checked afterwards
 _MOST_GROUPS = 1000  # in a user's grammar; the compiler recurses into each
+_MOST_NAMES = 5000  # uses of its rules, each of which may be optional
 _MOST_OPTIONAL = 1000  # parts of a pattern or grammar; a run of them compiles in quadratic time
 _MOST_RULES = 20_000
 _MOST_CHARACTERS = 1 << 21
@@ -185,8 +186,11 @@ class Lark:
             raise ValueError("a grammar cannot hold a schema or another grammar")
         if lark.count("\n") > MOST_DEPTH:
             raise ValueError(f"it has more than {MOST_DEPTH} lines")
-        if sum(map(_QUOTED.sub("", lark).count, "([")) > _MOST_GROUPS:
+        bare = _QUOTED.sub(" ", lark)
+        if bare.count("(") + bare.count("[") > _MOST_GROUPS:
             raise ValueError(f"it has more than {_MOST_GROUPS} groups")
+        if len(re.findall(r"\w+", bare)) > _MOST_NAMES:
+            raise ValueError(f"it uses names more than {_MOST_NAMES} times")
         return self._refer({"lark_grammar": lark})
 
     def finish(self, start: str) -> str:

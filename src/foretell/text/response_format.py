@@ -21,12 +21,12 @@ class ResponseFormat:
     @staticmethod
     def read(given: Any) -> "ResponseFormat | None":
         """None for free text."""
+        if hasattr(given, "model_json_schema"):
+            with explained(f"{given!r} has no JSON schema"):
+                return _json(given.model_json_schema(), given.model_validate_json)
         match given:
             case None | {"type": "text"}:
                 return None
-            case type() if hasattr(given, "model_json_schema"):
-                with explained(f"{given.__name__} has no JSON schema"):
-                    return _json(given.model_json_schema(), given.model_validate_json)
             case (
                 {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}
                 | {"type": "json_object", "schema": Mapping() as schema}  # llama.cpp's spelling

@@ -42,7 +42,7 @@ class Validator:
     def violation(self, value: object) -> str | None:
         """Where and how the value breaks the schema, if it does."""
         keywords = _Keywords(self._patterns).for_draft(self._draft)
-        checker = validators.extend(self._draft, keywords)(self.schema, registry=Registry())  # type: ignore[no-untyped-call]
+        checker = validators.extend(self._draft, keywords)(self.schema, registry=Registry())
         try:
             error = next(checker.iter_errors(value), None)
         except TimeoutError:
@@ -80,7 +80,8 @@ def _read(text: str) -> tuple[Any, Schema, dict[str, Any]]:
 def _draft_of(schema: Schema) -> Any:
     """The draft that it names, or else the newest in which it is valid."""
     problems = []
-    for draft in dict.fromkeys([validators.validator_for(schema, _DRAFTS[0]), *_DRAFTS]):
+    drafts: list[Any] = [validators.validator_for(schema, _DRAFTS[0]), *_DRAFTS]
+    for draft in dict.fromkeys(drafts):
         if not (error := next(draft(draft.META_SCHEMA).iter_errors(schema), None)):
             return draft
         problems.append(f"at {error.json_path}, {textwrap.shorten(error.message, 300)}")
