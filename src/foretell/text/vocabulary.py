@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 import tokenizers
@@ -120,19 +121,20 @@ class Vocabulary:
             elif text:
                 encoding = self._inner.encode(text, add_special_tokens=False)
                 tokens += [self._added_ids.get(token, token) for token in encoding.ids]
-                starts += [at + len(text[:start].encode()) for start, _ in encoding.offsets]
+                offsets = [*accumulate((len(each.encode()) for each in text), initial=at)]
+                starts += [offsets[start] for start, _ in encoding.offsets]
             at += len(raw)
         return tokens, starts
 
     def _longest_matches(self, raw: bytes) -> list[int]:
         """For bytes that make no whole character. One that no token spells is left out."""
-        tokens = []
-        while raw:
-            pieces = (raw[:size] for size in range(_LONGEST_CHARACTER, 0, -1))
+        tokens, at = [], 0
+        while at < len(raw):
+            pieces = (raw[at : at + size] for size in range(_LONGEST_CHARACTER, 0, -1))
             piece = next((piece for piece in pieces if piece in self.tokens), None)
             if piece:
                 tokens.append(self.tokens[piece])
-            raw = raw[len(piece) if piece else 1 :]
+            at += len(piece) if piece else 1
         return tokens
 
 
