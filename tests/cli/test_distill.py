@@ -1,7 +1,7 @@
 import json
 import shutil
-import time
 from itertools import count
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -143,10 +143,11 @@ def test_the_seed_decides_the_adapter(quick, tmp_path):
 
 def test_minutes_bound_the_job(distill, monkeypatch):
     ticks = count()
-    monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 5)
+    clock = SimpleNamespace(monotonic=lambda: next(ticks) / 5)
+    monkeypatch.setattr("foretell.distill.workspace.time", clock)
     ran = distill(*SELF, "--minutes", 2, "--max-tokens", 8)
     assert ran.status == 0
-    assert 90 < time.monotonic() <= 120
+    assert 90 < clock.monotonic() <= 120
     assert "Training on 180 answers" not in ran.err
 
 
