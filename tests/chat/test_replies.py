@@ -122,6 +122,15 @@ def test_tool_choice_none_leaves_other_text_alone(target):
     assert actor(target, says).generate([USER], tools=[TIDES], tool_choice="none").text == says
 
 
+def test_tool_choice_none_tells_a_model_that_knows_no_format_after_the_cached_prefix(target):
+    llm = actor(target, CALL, words(template(call="", tools="")))
+    llm.generate([USER], tools=[TIDES])
+    shared = last_prompt(llm).removesuffix("<|open|>assistant\n")
+    llm.generate([USER], tools=[TIDES], tool_choice="none", max_tokens=1)
+    assert last_prompt(llm).startswith(shared)
+    assert "No tool can be called" in last_prompt(llm).removeprefix(shared)
+
+
 def test_only_allowed_tools_are_called(target):
     tools = [TIDES, tool("air")]
     choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "air"}]}

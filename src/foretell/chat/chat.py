@@ -23,6 +23,7 @@ from foretell.text.response_format import ResponseFormat
 from foretell.text.tokenizer import Tokenizer
 from foretell.text.vocabulary import Vocabulary
 
+_NO_CALLS = {"role": "system", "content": "No tool can be called for this reply. Answer directly."}
 _WRAPPER = ("<response>", "</response>")  # Granite 3's, around an answer that follows reasoning
 
 
@@ -83,7 +84,7 @@ class Chat:
                 f"{self._tokenizer.name} marks its reasoning in an unknown way, so its answer "
                 "cannot be told apart; serve it with --reasoning inline, or give the prompt as text"
             )
-        turns, variables = normalized(asked.messages), self._variables(asked)
+        turns, variables = normalized(self._messages(asked)), self._variables(asked)
         text, conversation = self._renderer.render(turns, variables, asked.offer.tools)
         think = self.probes.think_tags or ThinkTags()
         begun = turns[-1]["content"] if asked.continues else ""
@@ -138,6 +139,12 @@ class Chat:
     def _is_general(self) -> bool:
         """Whether the model was not trained on the format, as far as anyone can tell."""
         return not self.probes.call_format and not self._declared
+
+    def _messages(self, asked: Asked) -> Sequence[object]:
+        """A model that was only told how to call would dodge a ban by making up another tag."""
+        is_banned = asked.offer.tools and not asked.offer.callable
+        reminds = is_banned and self._is_general and not asked.continues
+        return [*asked.messages, _NO_CALLS] if reminds else asked.messages
 
     def _variables(self, asked: Asked) -> dict[str, Any]:
         variables: dict[str, Any] = {"continue_final_message": True} if asked.continues else {}
