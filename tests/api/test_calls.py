@@ -92,3 +92,10 @@ def test_score_gives_the_log_probabilities_that_generation_gave(llm, prompt):
 def test_an_error_among_many_prompts_says_which(llm):
     with pytest.raises(ForetellError, match=r"prompts\[1\]: the prompt is empty"):
         llm.generate_many(["a", "", "b"])
+
+
+@pytest.mark.parametrize("options", [{"think": 8}, {"chat_template_kwargs": {"style": "brief"}}])
+def test_what_only_a_chat_can_obey_is_refused_with_raw_text(llm, options):
+    with pytest.raises(ForetellError, match="need chat messages"):
+        llm.generate("Tides", **options)
+    assert llm.generate("Tides", max_tokens=1, think=False, chat_template_kwargs={}).tokens

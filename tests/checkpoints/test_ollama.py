@@ -118,3 +118,13 @@ def test_its_penalties_count_the_last_tokens_as_llama_cpps_do(create, reference,
 def test_what_cannot_be_obeyed_is_refused(create, layers, cause):
     with pytest.raises(ForetellError, match=cause):
         answer(create(**layers))
+
+
+def test_a_batch_is_not_resumed_under_another_modelfile(create, command, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("hi")
+    flags = "--model", "ollama:mine", "--draft", "none", "--max-tokens", 2
+    statuses = []
+    for system in (b"Arr!", b"Arr!", b"Ahoy!"):
+        create(system=system).close()
+        statuses.append(command("batch", prompts, "-o", tmp_path / "out.jsonl", *flags).status)
+    assert statuses == [0, 0, 1]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from foretell.batch.fingerprints import WHOLE_ROWS, all_of, as_earlier, fingerpr
 from foretell.batch.layouts import JsonLines, Spreadsheet, Stamp, kept_name
 from foretell.batch.output import Outcome, Outcomes, Output
 from foretell.batch.survey import Survey
+from foretell.checkpoints.gguf import ollama
 from foretell.cli.flags import (
     PROMPTS_HELP,
     DraftFlag,
@@ -74,7 +76,7 @@ def batch(
     names = [name.strip() for each in keep or () for name in each.split(",")]
     with open_prompts(prompts, reading.columns(names), reading.format) as rows:
         survey, settings = Survey(rows, check), deciding(target.by_content(), prompting, options)
-        stamps = [Stamp(2, fingerprint(survey.read(), *settings, WHOLE_ROWS))]
+        stamps = [Stamp(2, fingerprint(survey.read(), *settings, WHOLE_ROWS, *_modelfile(target)))]
         if is_begun:
             stamps += [Stamp(2, fingerprint(map(all_of, map(as_earlier, rows)), *settings))]
         if is_begun and not is_table and not names:
@@ -94,6 +96,13 @@ def batch(
                     for answer in tqdm(answers, total=survey.count, initial=found, disable=None):
                         file.write(answer)
     _conclude(file.done, found, strict=strict)
+
+
+def _modelfile(target: ModelFlags) -> list[object]:
+    """An Ollama model's own defaults decide the answers too."""
+    if not target.model.startswith(ollama.PREFIX):
+        return []
+    return [asdict(ollama.find(target.model).modelfile)]
 
 
 def _note_misread(rows: Iterable[Row], done: Outcomes) -> None:

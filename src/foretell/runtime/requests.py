@@ -50,6 +50,8 @@ class RequestBuilder:
         stops = checks.texts("stop", options.get("stop")) + self.defaults.stop
         specials = self.tokenizer.special_tokens.items() if stops else ()
         request = self.begin(prompt, options, inline=inline)
+        if not request.chat and (options.get("think") or options.get("chat_template_kwargs")):
+            raise ForetellError("think and chat_template_kwargs need chat messages as the prompt")
         tokens = self.checked(request.prompt)
         room = self.context - len(tokens)
         return replace(

@@ -143,7 +143,7 @@ def test_threads_that_fight_over_one_cache_leave_it_usable():
 @pytest.mark.skipif(PROCESSOR.instruction_set != "avx512", reason="only it has a format of its own")
 def test_a_matrix_packed_for_another_instruction_set():
     portable = _core.Processor("portable", 1)
-    model = decoder(processor=portable, format="bf16")
+    model = decoder(processor=portable, format="compact")
     with pytest.raises(ValueError, match="another instruction set"):
         model.forward([(model.new_cache(), [-1], 1)], rows(1))
 
