@@ -107,13 +107,13 @@ def tokens(name):
 def test_additional_chat_templates_are_fetched_and_other_folders_are_not(hub):
     for name in ("additional_chat_templates/tool_use.jinja", "onnx/config.json"):
         (hub.folder / name).parent.mkdir()
-        (hub.folder / name).write_text("tools")
+        (hub.folder / name).write_text("tools {{ messages[0].content }}")
     tools = [{"type": "function", "function": {"name": "f"}}]
     chat = [{"role": "user", "content": "hi"}]
     with foretell.load(NAME) as llm:
         result = llm.generate(chat, max_tokens=1, chat_template_kwargs={"tools": tools})
-        assert result.stats.prompt_tokens == len("tools")
-        assert llm.generate(chat, max_tokens=1).stats.prompt_tokens > len("tools")
+        assert result.stats.prompt_tokens == len("tools hi")
+        assert llm.generate(chat, max_tokens=1).stats.prompt_tokens > len("tools hi")
     assert "onnx/config.json" not in hub.asked
 
 

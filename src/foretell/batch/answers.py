@@ -16,7 +16,7 @@ from foretell.engine.scheduler import Job
 from foretell.prompts.rows import Row, ToPrompt
 from foretell.runtime.runtime import Runtime
 from foretell.server.errors import Failure
-from foretell.settings.options import Options
+from foretell.settings.options import Options, for_any_prompt
 
 _IN_FLIGHT = 64
 
@@ -36,7 +36,7 @@ class Answerer:
 
     def answers(self, rows: Iterable[Row]) -> Generator[dict[str, Any], None, None]:
         """A bad row gets an `error` in place of its result. A bad setting raises."""
-        self.runtime.job([0], self.options)
+        self.runtime.job([0], for_any_prompt(self.options))
         waiting = deque[tuple[Row, _Started]]()
         try:
             for row in rows:

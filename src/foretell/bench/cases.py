@@ -9,7 +9,7 @@ from foretell.prompts.columns import Columns
 from foretell.prompts.files import ANY_COLUMNS, open_prompts
 from foretell.prompts.rows import Row, ToPrompt
 from foretell.runtime.requests import RequestBuilder
-from foretell.settings.options import Options
+from foretell.settings.options import Options, for_any_prompt
 
 WARM_UP = "Describe how a bicycle's gears work, step by step."
 
@@ -52,7 +52,8 @@ def load_cases(
 def check_cases(
     requests: RequestBuilder, rows: Sequence[Row], to_prompt: ToPrompt, options: Options
 ) -> None:
-    requests.build([0], options)  # so that a bad setting is not taken for a bad row
+    # So a bad setting is not taken for a bad row.
+    requests.build([0], for_any_prompt(options))
     for row in rows:
         try:
             requests.build(to_prompt(row.content), {**options, "response_format": None})

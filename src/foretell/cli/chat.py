@@ -20,7 +20,7 @@ from foretell.core.errors import ContextLengthError, ForetellError
 from foretell.core.results import Stats
 from foretell.prompts.rows import as_prompt
 from foretell.runtime.runtime import Runtime
-from foretell.settings.options import Options
+from foretell.settings.options import Options, for_any_prompt
 from foretell.text.tokenizer import Message, Prompt
 
 _HELP = """\
@@ -55,7 +55,8 @@ def chat(
         note(f"{target.model} has no chat template, so the turns are run raw")
         raw = True
     with LLM(runtime) as llm:
-        runtime.requests.build([0], options)  # a bad setting ends the command; a bad turn does not
+        # A bad setting ends the command; a bad turn does not.
+        runtime.requests.build([0], for_any_prompt(options))
         note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
         session = Session(llm, runtime, options, display, raw, Transcript(system))
         failed = False
@@ -169,7 +170,7 @@ class Session:
         if last is None:
             raise ForetellError("there is no turn to answer again")
         options = self.options | {"seed": None}
-        if not self.runtime.requests.build([0], options).sampling.temperature:
+        if not self.runtime.requests.build([0], for_any_prompt(options)).sampling.temperature:
             note(f"Sampling at temperature {_RETRY_TEMPERATURE}, since greedy would say the same")
             options["temperature"] = _RETRY_TEMPERATURE
         past = replace(

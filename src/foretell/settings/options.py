@@ -34,3 +34,8 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool | None
     think: bool | int | None
     continue_final_message: bool
+
+
+def for_any_prompt(options: Options) -> Options:
+    """Without what only a chat can obey, so that the rest can be checked before there is one."""
+    return options | {"think": None, "chat_template_kwargs": {}}
