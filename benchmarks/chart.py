@@ -20,9 +20,10 @@ BAR = 0.4  # of a row's height
 results = json.loads(Path(sys.argv[1]).read_text())
 ours, theirs = [], []
 for suite in LABELS:
-    plain, drafted, _, default = (own["decode"] for own in results[suite]["contenders"].values())
+    speeds = (own["decode"] for own in results[suite]["contenders"].values())
+    plain, drafted, _, default, *forks = speeds
     ours.append(default)
-    theirs.append(max(plain, drafted))
+    theirs.append(max(plain, drafted, *forks))
 
 with rc_context({"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}):
     figure = Figure(figsize=(7, 3.6), layout="constrained")

@@ -32,6 +32,15 @@ def main() -> None:
     parser.add_argument("--per-task", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--results", type=Path, default=Path("results.json"))
+    parser.add_argument(
+        "--fork",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("COMMAND", "FLAGS"),
+        help="a program like llama-server, with its own flags, to race on GGUF files; then "
+        "each of its speculative settings to try",
+    )
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(TARGET)
@@ -58,6 +67,7 @@ def main() -> None:
         [Case("built in", chat(text), text) for text in tuning],
         arguments.max_tokens,
         chat,
+        arguments.fork,
     )
 
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}

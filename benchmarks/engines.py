@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -108,6 +109,8 @@ def serve_command(model: object, *flags: object) -> list[object]:
 
 
 class LlamaServer(Server):
+    """llama.cpp's server or, given its `command`, any program that takes its flags and requests."""
+
     def __init__(
         self,
         peers: Path,
@@ -116,17 +119,23 @@ class LlamaServer(Server):
         slots: int = 1,
         context: int = 2048,
         model: str = "target",
+        command: str | None = None,
     ) -> None:
-        command = [peers / "llama.cpp/build/bin/llama-server", "-m", peers / f"{model}-{kind}.gguf"]
-        command += ["-t", THREADS, "-c", context * slots, "-np", slots, "--cache-ram", 0]
-        command += ["--flash-attn", "off"]  # on a CPU, it halves the decode speed at 5,000 tokens
-        if "draft-simple" in flags:
-            command += ["-md", peers / "draft-Q8_0.gguf"]
-        super().__init__([*command, *flags.split()])
+        # On a CPU, llama.cpp's flash attention halves its decode speed at 5,000 tokens.
+        own = [peers / "llama.cpp/build/bin/llama-server", "--flash-attn", "off"]
+        words = [*(shlex.split(command) if command else own), "-m", peers / f"{model}-{kind}.gguf"]
+        words += ["-t", THREADS, "-c", context * slots, "-np", slots, "--cache-ram", 0]
+        if re.search(r"--spec-type \S*draft", flags):
+            words += ["-md", peers / "draft-Q8_0.gguf"]
+        super().__init__([*words, *flags.split()])
 
     def run(self, prompt: list[int], count: int, options: Mapping[str, Any]) -> Answer:
         body = {"prompt": prompt, "n_predict": count, "temperature": 0, "top_k": 1}
         with self.post("/completion", body | {"cache_prompt": False, "return_tokens": True}) as got:
             answer = json.load(got)
         first, rest = (answer["timings"][key] / 1000 for key in ("prompt_ms", "predicted_ms"))
-        return Answer(answer["tokens"], first, first + rest)
+        # A fork may return no ids. Only their number, and whether two texts are equal, are used.
+        tokens = (
+            answer.get("tokens") or [hash(answer["content"])] * answer["timings"]["predicted_n"]
+        )
+        return Answer(tokens, first, first + rest)

@@ -1,6 +1,7 @@
-"""Suites on GGUF files, each beside llama.cpp on the same file."""
+"""Suites on GGUF files, each beside llama.cpp and its forks on the same file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import unpaired
@@ -10,6 +11,17 @@ from timing import Contender
 from transformers import AutoTokenizer
 
 LOOKUP = "--spec-type ngram-simple"
+
+
+def forks(setup: Setup, model: str, kind: str, base: str) -> Iterator[Contender]:
+    """Each plain, and at the best of its speculative settings that suit the model."""
+    for command, *choices in setup.forks:
+        server = {"model": model, "command": command}
+        started = setup.start(LlamaServer(setup.peers, kind, **server))
+        yield (plain := Contender(f"{command} {model} {kind}", started, base=base))
+        if usable := [each for each in choices if model == "target" or "draft" not in each]:
+            drafted = setup.best_llama(kind, *usable, name=command, **server)
+            yield replace(drafted, base=base, plain=plain.name)
 
 
 def on_file(model: str, kind: str) -> Callable[[Setup], Any]:
@@ -25,7 +37,7 @@ def on_file(model: str, kind: str) -> Callable[[Setup], Any]:
         ours = Contender(f"{name} plain", engine, chat, plain.name)
         drafted.base = drafted.plain = plain.name
         default = Contender(f"{name} default", engine, AUTO | chat, plain.name, ours.name)
-        everyone = [plain, drafted, ours, default]
+        everyone = [plain, drafted, ours, default, *forks(setup, model, kind, plain.name)]
         return setup.compare(*everyone) if is_paired else unpaired.run(setup, everyone, setup.cases)
 
     suite.__name__ = f"{model}_{kind}"

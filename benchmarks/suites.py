@@ -26,6 +26,7 @@ class Setup:
     tuning: Sequence[Case]  # other prompts: the first warms up, and peers are tuned on the rest
     count: int  # new tokens
     chat: Callable[[str], list[int]]
+    forks: Sequence[Sequence[str]] = ()  # of llama.cpp: a command, and flags that make it draft
     stack: ExitStack = field(default_factory=ExitStack)
 
     def start(self, engine: Engine) -> Engine:
@@ -59,16 +60,16 @@ class Setup:
         best = max(choices, key=lambda options: self.trial(name, engine, options))
         return Contender(f"{name} {best}", engine, best, plain=f"{name} plain")
 
-    def best_llama(self, kind: str, *choices: str, model: str = "target") -> Contender:
+    def best_llama(
+        self, kind: str, *choices: str, name: str = "llama.cpp", **server: Any
+    ) -> Contender:
         def trial(flags: str) -> float:
-            with LlamaServer(self.peers, kind, flags, model=model) as server:
-                return self.trial(f"llama.cpp {kind} {flags}", server, {})
+            with LlamaServer(self.peers, kind, flags, **server) as started:
+                return self.trial(f"{name} {kind} {flags}", started, {})
 
         flags = max(choices, key=trial) if choices[1:] else choices[0]
-        server = self.start(LlamaServer(self.peers, kind, flags, model=model))
-        return Contender(
-            f"llama.cpp {model} {kind} {flags}", server, plain=f"llama.cpp {kind} plain"
-        )
+        started = self.start(LlamaServer(self.peers, kind, flags, **server))
+        return Contender(f"{name} {server.get('model', 'target')} {kind} {flags}", started)
 
 
 def llama_drafts(most: int, least_chance: float) -> str:
