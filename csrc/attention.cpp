@@ -19,6 +19,7 @@ struct Tile {
   int kv_head, begin, end;
   int first_span, spans;  // that any of them sees
   int first_task;         // if spans are tasks
+  bool whole;             // it has all of that cache's queries
 };
 
 Head head_of(const Node& node, Place place, int kv_head) {
@@ -38,7 +39,8 @@ std::vector<Tile> tiles_of(const Batch& batch, int kv_heads, int group, int wind
           highest = std::max(highest, batch.nodes[own].position());
         }
         int first = window ? std::max(0, lowest + 1 - window) / kSpan : 0;
-        tiles.push_back({kv_head, query, last, first, highest / kSpan + 1 - first, tasks});
+        tiles.push_back({kv_head, query, last, first, highest / kSpan + 1 - first, tasks,
+                         (end - row) * group <= kTile});
         tasks += tiles.back().spans;
       }
     }
@@ -109,39 +111,63 @@ Place Attention::claim(States& states, const std::vector<Place>& earlier) const 
   return {int(state), pages_at(state)->add_heads(kv_heads, head_dim)};
 }
 
-void Attention::write(Batch& batch, Place place, Rows in) const {
+// Applies the norms that span all the heads, and returns the rows' angles.
+Rows Attention::begin_writing(Batch& batch, Rows in) const {
+  if (spans_heads(query_norm) || spans_heads(key_norm) || spans_heads(value_norm)) {
+    batch.processor.pool.run_rows(batch.rows(), inputs(), [&](int row) {
+      auto normalize = [&](const std::optional<Norm>& norm, float* values) {
+        if (spans_heads(norm)) norm->apply(batch.processor.kernels, values, norm->size(), values);
+      };
+      normalize(query_norm, in[row]);
+      if (!writes()) return;
+      normalize(key_norm, in[row] + heads * query_stride());
+      normalize(value_norm, in[row] + heads * query_stride() + kv_heads * head_dim);
+    });
+  }
+  return rope ? batch.angles(*rope) : Rows{};
+}
+
+// Prepares the queries that share a key-value head, and stores its key and value.
+void Attention::write_head(const Batch& batch, Place place, Rows in, Rows angles, int kv_head,
+                           int row) const {
   const Kernels& kernels = batch.processor.kernels;
-  Rows angles = rope ? batch.angles(*rope) : Rows{};
-  batch.processor.pool.run_rows(batch.rows(), inputs(), [&](int row) {
-    const Node& node = batch.nodes[row];
-    auto prepare = [&](float* values, int count, const std::optional<Norm>& norm) {
-      if (norm) norm->apply(kernels, values, count * head_dim, values);
-      for (int head = 0; rope && head < count; ++head) {
-        int half = rope->size() / 2;
-        kernels.rotate(values + head * head_dim, angles[node.index], angles[node.index] + half,
-                       half);
-      }
-    };
-    float* queries = in[row];
-    for (int head = 0; gated && head < heads; ++head)
-      prepare(queries + head * query_stride(), 1, query_norm);
-    if (!gated) prepare(queries, heads, query_norm);
-    if (growth) {
-      float factor = 1 + growth * std::log(1.0f + node.position() / growth_period);
-      kernels.scale(queries, outputs(), factor, 0);
-    }
-    if (!writes()) return;
-    float *keys = queries + heads * query_stride(), *values = keys + kv_heads * head_dim;
-    prepare(keys, kv_heads, key_norm);
-    if (value_norm) value_norm->apply(kernels, values, kv_heads * head_dim, values);
-    for (int head = 0; head < kv_heads; ++head) {
-      kernels.write_kv(head_of(node, place, head), node.slot, keys + head * head_dim,
-                       values + head * head_dim);
-    }
+  const Node& node = batch.nodes[row];
+  auto normalize = [&](const std::optional<Norm>& norm, float* values) {
+    if (norm && !spans_heads(norm)) norm->apply(kernels, values, head_dim, values);
+  };
+  auto rotate = [&](float* values) {
+    if (!rope) return;
+    kernels.rotate(values, angles[node.index], angles[node.index] + rope->size() / 2,
+                   rope->size() / 2);
+  };
+  for (int group = heads / kv_heads, head = 0; head < group; ++head) {
+    float* query = in[row] + (kv_head * group + head) * query_stride();
+    normalize(query_norm, query);
+    rotate(query);
+    if (!growth) continue;
+    kernels.scale(query, head_dim, 1 + growth * std::log(1.0f + node.position() / growth_period),
+                  0);
+  }
+  if (!writes()) return;
+  float* key = in[row] + heads * query_stride() + kv_head * head_dim;
+  float* value = key + kv_heads * head_dim;
+  normalize(key_norm, key);
+  rotate(key);
+  normalize(value_norm, value);
+  kernels.write_kv(head_of(node, place, kv_head), node.slot, key, value);
+}
+
+// Neighbouring slots' keys share cache lines, so threads take different heads rather than rows.
+void Attention::write(Batch& batch, Place place, Rows in) const {
+  Rows angles = begin_writing(batch, in);
+  int runs = round_up(batch.rows(), kPage) / kPage;
+  batch.processor.pool.run(kv_heads * runs, [&](int task, int) {
+    int first = task % runs * kPage, end = std::min(batch.rows(), first + kPage);
+    for (int row = first; row < end; ++row) write_head(batch, place, in, angles, task / runs, row);
   });
 }
 
-void Attention::read(Batch& batch, Place place, Rows in, Rows out) const {
+void Attention::attend(Batch& batch, Place place, Rows in, Rows out, bool written) const {
   Processor& processor = batch.processor;
   int group = heads / kv_heads;
   require(int64_t(batch.rows()) * heads <= kLargestSize, "the number of nodes is out of range");
@@ -155,7 +181,7 @@ void Attention::read(Batch& batch, Place place, Rows in, Rows out) const {
   processor.reserve(partials + most_queries * attention_scratch(batch.slots, width));
   auto head = [&](const Tile& tile, int query) { return tile.kv_head * group + query % group; };
 
-  auto attend = [&](const Tile& tile, int span, int thread, float* partial) {
+  auto attend_span = [&](const Tile& tile, int span, int thread, float* partial) {
     Query queries[kTile];
     for (int query = tile.begin; query < tile.end; ++query) {
       const Node& node = batch.nodes[query / group];
@@ -184,11 +210,21 @@ void Attention::read(Batch& batch, Place place, Rows in, Rows out) const {
     }
   };
 
-  if (tasks == int(tiles.size()) || int(tiles.size()) >= kTilesPerThread * processor.pool.size()) {
-    return processor.pool.run(int(tiles.size()), [&](int index, int thread) {
+  int count = int(tiles.size());
+  bool by_tile = tasks == count || count >= kTilesPerThread * processor.pool.size();
+  // A task that is alone in reading a head's new keys and values can write them itself.
+  bool fused = !written && by_tile &&
+               std::all_of(tiles.begin(), tiles.end(), [](const Tile& own) { return own.whole; });
+  Rows angles = fused ? begin_writing(batch, in) : Rows{};
+  if (!written && !fused) write(batch, place, in);
+  if (by_tile) {
+    return processor.pool.run(count, [&](int index, int thread) {
       const Tile& tile = tiles[index];
+      for (int row = tile.begin / group; fused && row < tile.end / group; ++row) {
+        write_head(batch, place, in, angles, tile.kv_head, row);
+      }
       combine(tile,
-              [&](int span) { return attend(tile, span, thread, processor.scratch(thread)); });
+              [&](int span) { return attend_span(tile, span, thread, processor.scratch(thread)); });
     });
   }
   // Whichever thread finishes a tile's last span combines them all.
@@ -199,7 +235,7 @@ void Attention::read(Batch& batch, Place place, Rows in, Rows out) const {
     size_t index =
         std::upper_bound(tiles.begin(), tiles.end(), task, starts_later) - tiles.begin() - 1;
     const Tile& tile = tiles[index];
-    attend(tile, task - tile.first_task, thread, all + task * partials);
+    attend_span(tile, task - tile.first_task, thread, all + task * partials);
     if (++finished[index] < tile.spans) return;
     combine(tile, [&](int span) { return all + (tile.first_task + span) * partials; });
   });

@@ -35,10 +35,22 @@ class Attention : public Mixer, private AttentionSettings {
   bool writes() const override { return !shared_layer; }
 
   void write(Batch&, Place, Rows in) const override;
-  void read(Batch&, Place, Rows in, Rows out) const override;
+  void read(Batch& batch, Place place, Rows in, Rows out) const override {
+    attend(batch, place, in, out, true);
+  }
+  void write_and_read(Batch& batch, Place place, Rows in, Rows out) const override {
+    attend(batch, place, in, out, false);
+  }
 
  private:
   int query_stride() const { return head_dim << gated; }
+  bool spans_heads(const std::optional<Norm>& norm) const {
+    return norm && norm->size() > head_dim;
+  }
+
+  Rows begin_writing(Batch&, Rows in) const;
+  void write_head(const Batch&, Place, Rows in, Rows angles, int kv_head, int row) const;
+  void attend(Batch&, Place, Rows in, Rows out, bool written) const;
 };
 
 }  // namespace foretell

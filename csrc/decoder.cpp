@@ -30,9 +30,13 @@ class Pass {
       tap(index, nullptr);
       if (index == 0 && model_.direct_width()) project_direct(layer.block.in);
       else project_in(layer.block.before, layer.block.in, out_);
-      layer.mixer->write(batch_, model_.places_[index], out_);
-      if (index == model_.last_writer_ && !taps_after(index)) drop_unscored();
-      layer.mixer->read(batch_, model_.places_[index], out_, in_);
+      if (index == model_.last_writer_ && !taps_after(index)) {
+        layer.mixer->write(batch_, model_.places_[index], out_);
+        drop_unscored();
+        layer.mixer->read(batch_, model_.places_[index], out_, in_);
+      } else {
+        layer.mixer->write_and_read(batch_, model_.places_[index], out_, in_);
+      }
       project_out(layer.block, residual_, [](int) {});
       for (const auto& each : layer.feed_forwards) {
         std::visit([&](const auto& block) { feed_forward(block, residual_); }, each);

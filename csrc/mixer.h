@@ -28,6 +28,12 @@ class Mixer {
   virtual void write(Batch&, Place, Rows in) const = 0;
   // Computes the outputs of the rows that are left in the batch.
   virtual void read(Batch&, Place, Rows in, Rows out) const = 0;
+
+  // Both, which some mixers do with less waiting.
+  virtual void write_and_read(Batch& batch, Place place, Rows in, Rows out) const {
+    write(batch, place, in);
+    read(batch, place, in, out);
+  }
 };
 
 }  // namespace foretell

@@ -45,24 +45,26 @@ void Pool::stop() {
 }
 
 void Pool::announce() {
-  ++job_;
+  ++announced_;
   if (sleeping_) {
     std::lock_guard lock(mutex_);
     wakeup_.notify_all();
   }
 }
 
-void Pool::dispatch(int count, const void* task, Call call) {
-  if (count <= 1 || size() == 1) {
-    for (int index = 0; index < count; ++index) call(task, index, 0);
+void Pool::dispatch(const Job& job) {
+  if ((job.rows <= 1 && job.count <= 1) || size() == 1) {
+    for (int row = 0; row < job.rows; ++row) job.prepare(row, 0);
+    for (int index = 0; index < job.count; ++index) job.task(index, 0);
     return;
   }
+  job_ = job;
+  rows_begun_.store(0, std::memory_order_relaxed);
+  rows_done_.store(0, std::memory_order_relaxed);
   for (int thread = 0; thread < size(); ++thread) {
-    shares_[thread].next.store(int(int64_t(count) * thread / size()), std::memory_order_relaxed);
-    shares_[thread].end = int(int64_t(count) * (thread + 1) / size());
+    shares_[thread].range.store({first_task(thread), first_task(thread + 1)},
+                                std::memory_order_relaxed);
   }
-  task_ = task;
-  call_ = call;
   open_ = true;
   announce();
   work(0);
@@ -73,19 +75,39 @@ void Pool::dispatch(int count, const void* task, Call call) {
 }
 
 void Pool::work(int thread) {
-  for (int offset = 0; offset < size(); ++offset) {
-    Share& share = shares_[(thread + offset) % size()];
-    while (share.next.load(std::memory_order_relaxed) < share.end) {
-      int index = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (index < share.end) call_(task_, index, thread);
+  if (job_.rows) prepare(thread);
+  std::atomic<Range>& own = shares_[thread].range;
+  do {
+    for (Range range = own; range.next < range.end;) {
+      if (!own.compare_exchange_weak(range, {range.next + 1, range.end})) continue;
+      job_.task(range.next++, thread);
+    }
+  } while (steal(thread));
+}
+
+void Pool::prepare(int thread) {
+  for (int row; (row = rows_begun_++) < job_.rows; ++rows_done_) job_.prepare(row, thread);
+  for (unsigned turn = 0; rows_done_ < job_.rows; ++turn) relax(turn);
+}
+
+// Takes the far half, so that both threads go on reading in one stream.
+bool Pool::steal(int thread) {
+  for (int offset = 1; offset < size(); ++offset) {
+    std::atomic<Range>& other = shares_[(thread + offset) % size()].range;
+    for (Range range = other; range.next < range.end;) {
+      int middle = range.next + (range.end - range.next) / 2;
+      if (!other.compare_exchange_weak(range, {range.next, middle})) continue;
+      shares_[thread].range = {middle, range.end};
+      return true;
     }
   }
+  return false;
 }
 
 void Pool::serve(int thread) {
   for (unsigned seen = 0;;) {
     await_job(seen);
-    seen = job_;
+    seen = announced_;
     if (stopping_) return;
     shares_[thread].working = true;  // before looking: the caller closes the job and then waits
     if (open_) work(thread);
@@ -95,12 +117,12 @@ void Pool::serve(int thread) {
 
 void Pool::await_job(unsigned seen) {
   auto deadline = std::chrono::steady_clock::now() + kSpin;
-  for (unsigned turn = 1; job_ == seen; ++turn) {
+  for (unsigned turn = 1; announced_ == seen; ++turn) {
     relax(turn);
     if (turn % 256 == 0 && std::chrono::steady_clock::now() > deadline) {
       std::unique_lock lock(mutex_);
       ++sleeping_;
-      wakeup_.wait(lock, [&] { return job_ != seen; });
+      wakeup_.wait(lock, [&] { return announced_ != seen; });
       --sleeping_;
     }
   }

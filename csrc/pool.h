@@ -9,6 +9,8 @@
 
 namespace foretell {
 
+// The caller works too, and never waits for a thread that has not begun. There is one caller at a
+// time, and tasks do not throw.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -17,13 +19,16 @@ class Pool {
   int size() const { return int(shares_.size()); }
 
   // Calls task(index, thread) for each index below `count`. Each thread works through a contiguous
-  // share, which keeps its reads in one stream, and then helps with the others'. The caller works
-  // too, and never waits for a thread that has not begun. One caller at a time; tasks do not throw.
+  // share, which keeps its reads in one stream, and then takes over half of what a slower has left.
   template <class Task>
   void run(int count, const Task& task) {
-    dispatch(count, &task, [](const void* erased, int index, int thread) {
-      (*static_cast<const Task*>(erased))(index, thread);
-    });
+    dispatch({0, count, {}, erased(task)});
+  }
+
+  // The same, once prepare(row, thread) has run for every row. Both are one fork-join.
+  template <class Prepare, class Task>
+  void run_after(int rows, const Prepare& prepare, int count, const Task& task) {
+    dispatch({rows, count, erased(prepare), erased(task)});
   }
 
   // Calls task(row) for each row of `width` floats. A few rows take less time than a fork-join.
@@ -36,16 +41,41 @@ class Pool {
  private:
   static constexpr size_t kLeastShared = 8192;  // floats: some microseconds of work
 
-  using Call = void (*)(const void* task, int index, int thread);
+  struct Call {
+    const void* callable;
+    void (*call)(const void* callable, int, int);
+
+    void operator()(int first, int second) const { call(callable, first, second); }
+  };
+
+  template <class Callable>
+  static Call erased(const Callable& callable) {
+    return {&callable, [](const void* own, int first, int second) {
+              (*static_cast<const Callable*>(own))(first, second);
+            }};
+  }
+
+  struct Job {
+    int rows, count;
+    Call prepare, task;
+  };
+
+  // The tasks that a thread has yet to begin.
+  struct alignas(8) Range {
+    int next, end;
+  };
 
   struct alignas(128) Share {
-    std::atomic<int> next{0};
-    int end = 0;
+    std::atomic<Range> range{{0, 0}};
     alignas(128) std::atomic<bool> working{false};  // its thread may be inside the job
   };
 
-  void dispatch(int count, const void* task, Call call);
+  int first_task(int thread) const { return int(int64_t(job_.count) * thread / size()); }
+
+  void dispatch(const Job&);
   void work(int thread);
+  void prepare(int thread);
+  bool steal(int thread);
   void serve(int thread);
   void await_job(unsigned seen);
   void announce();
@@ -56,12 +86,12 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable wakeup_;
   alignas(128) std::atomic<int> sleeping_{0};
+  alignas(128) std::atomic<int> rows_begun_{0}, rows_done_{0};
 
   // Only the caller writes to this cache line.
-  alignas(128) std::atomic<unsigned> job_{0};
+  alignas(128) std::atomic<unsigned> announced_{0};
   std::atomic<bool> open_{false}, stopping_{false};
-  const void* task_ = nullptr;
-  Call call_ = nullptr;
+  Job job_ = {};
 };
 
 }  // namespace foretell
