@@ -24,6 +24,13 @@ constexpr int kSpan = 1024;
 constexpr int kWidestVector = 16;  // floats; a head's values are padded to a multiple of it
 constexpr size_t kEncodedBlockBytes = kBlock * sizeof(float);  // the most that any format needs
 
+// How a product asks for weights before it reads them. It changes speed, and never a result.
+struct Prefetch {
+  int distance;  // in bytes
+  int streams;   // 1, 2 or 4
+  bool into_l1;  // or else into L2
+};
+
 // Rows of inputs times a matrix.
 struct Product {
   Format format;
@@ -34,6 +41,7 @@ struct Product {
   float* out;         // [rows][stride]
   size_t stride;
   bool add;  // to what `out` holds
+  Prefetch prefetch;
 };
 
 // The cache slots that a token attends to. Its first `trunk` positions lie in the slots of the same
@@ -95,10 +103,8 @@ struct Kernels {
   size_t (*compact)(const uint8_t* panel, int inputs, uint8_t* out);
   // Writes row `row` of `rows` in the form that weights of this format are multiplied by.
   void (*encode)(Format, const float* values, int inputs, int row, int rows, uint8_t* encoded);
-  // How many independent tasks a product is made of.
-  int (*tasks)(const Product&);
-  // Computes one of them. `scratch` holds 2 * rows * kPanel floats.
-  void (*multiply)(const Product&, int task, float* scratch);
+  // Computes one panel's outputs. `scratch` holds rows * kPanel floats.
+  void (*multiply)(const Product&, int panel, float* scratch);
 
   // RMSNorm if `bias` is null, and else LayerNorm.
   void (*normalize)(const float* values, const float* weights, const float* bias, int count,
@@ -131,7 +137,7 @@ struct Kernels {
                       float* out);
 
   // Only reads memory, in so many interleaved streams, and returns a checksum.
-  uint32_t (*read)(const uint8_t* bytes, size_t count, int streams);
+  uint32_t (*read)(const uint8_t* bytes, size_t count, int streams, Prefetch);
   // Only multiplies and adds, as bf16 weights are multiplied, and returns how many products.
   double (*spin)(int steps);
 };

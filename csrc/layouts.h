@@ -4,8 +4,8 @@
 //
 // A block is a header and then up to eight groups. Each array in them has an entry for each output.
 //
-//   header  if the scales are nested: an f16 that multiplies the block's scales, and one for
-//   minimums group   the levels, as words of four inputs; the scales of each span; the minimums
+//   header  if the scales are nested: an f16 that multiplies the scales, and one for the minimums
+//   group   the levels, as words of four inputs; the scales of each span; the minimums
 //
 // 8-bit levels are signed bytes. Narrower ones are unsigned, and have a nibble each: a byte holds
 // input k in its low half and input k + 4 in its high half. Their other bits follow, packed alike.

@@ -41,16 +41,18 @@ void Matrix::fill(Processor& processor, const uint8_t* weights, size_t row_bytes
   require(is_size(outputs) && is_size(inputs), "a matrix's size is out of range");
   size_t panel_bytes = processor.kernels.panel_bytes(format, inputs);
   panels_.resize(round_up(outputs, kPanel) / kPanel);
-  packed_ = Buffer(panels_.size() * panel_bytes);
+  bytes_ = panels_.size() * panel_bytes;
   std::atomic<bool> finite{true};
   std::lock_guard lock(processor.mutex);
+  Arena passing;  // for panels that will be rewritten
+  packed_ = (format == Format::compact ? passing : processor.weights).allocate(bytes_);
   processor.pool.run(int(panels_.size()), [&](int panel, int) {
     const uint8_t* rows[kPanel] = {};
     for (int row = panel * kPanel; row < outputs && row < (panel + 1) * kPanel; ++row) {
       rows[row % kPanel] = weights + row * row_bytes;
     }
-    panels_[panel] = packed_.data() + panel * panel_bytes;
-    if (!pack(rows, packed_.data() + panel * panel_bytes)) finite = false;
+    panels_[panel] = packed_.get() + panel * panel_bytes;
+    if (!pack(rows, packed_.get() + panel * panel_bytes)) finite = false;
   });
   require(finite, "it holds values that are not finite");
   if (format == Format::compact) compact(processor);
@@ -69,10 +71,11 @@ void Matrix::compact(Processor& processor) {
     offsets[panel + 1] = processor.kernels.compact(panels_[panel], inputs, nullptr);
   });
   std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
-  Buffer smaller(offsets.back());
+  bytes_ = offsets.back();
+  std::shared_ptr<uint8_t> smaller = processor.weights.allocate(bytes_);
   processor.pool.run(int(panels_.size()), [&](int panel, int) {
-    processor.kernels.compact(panels_[panel], inputs, smaller.data() + offsets[panel]);
-    panels_[panel] = smaller.data() + offsets[panel];
+    processor.kernels.compact(panels_[panel], inputs, smaller.get() + offsets[panel]);
+    panels_[panel] = smaller.get() + offsets[panel];
   });
   packed_ = std::move(smaller);
 }

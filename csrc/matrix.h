@@ -16,7 +16,7 @@ class Matrix {
   // From the blocks of a GGUF file, row after row.
   Matrix(Processor&, const uint8_t* blocks, int outputs, int inputs, Ggml);
 
-  size_t bytes() const { return packed_.size(); }
+  size_t bytes() const { return bytes_; }
   const std::vector<const uint8_t*>& panels() const { return panels_; }
 
   // Whether unpack() works, so that a tied embedding needs no copy of its own.
@@ -32,7 +32,8 @@ class Matrix {
   void fill(Processor&, const uint8_t* weights, size_t row_bytes, const Pack&);
   void compact(Processor&);
 
-  Buffer packed_;
+  std::shared_ptr<uint8_t> packed_;
+  size_t bytes_ = 0;
   std::vector<const uint8_t*> panels_;
 };
 

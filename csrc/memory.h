@@ -2,7 +2,9 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -70,6 +72,36 @@ class Buffer {
 
   uint8_t *mapped_ = nullptr, *data_ = nullptr;
   size_t size_ = 0;
+};
+
+// Hands out weights one after another. Small matrices then share huge pages, and a prefetch that
+// runs past the end of one finds the next.
+class Arena {
+ public:
+  // Zeroed. Releasing it gives back its whole pages at once, and the rest with its neighbours.
+  std::shared_ptr<uint8_t> allocate(size_t size) {
+    std::shared_ptr<Buffer> slab = slab_.lock();
+    if (!slab || size > slab->size() - used_) {
+      size_t grown = slab ? std::min(2 * slab->size(), kLargestSlab) : kSmallestSlab;
+      slab_ = slab = std::make_shared<Buffer>(std::max(size, grown));
+      used_ = 0;
+      ASAN_POISON_MEMORY_REGION(slab->data(), slab->size());
+    }
+    uint8_t* start = slab->data() + used_;
+    used_ = std::min(slab->size(), used_ + (size / kLine + 1) * kLine);
+    ASAN_UNPOISON_MEMORY_REGION(start, size);
+    return {start, [slab, size](uint8_t* own) {
+              size_t page = getpagesize(), before = -reinterpret_cast<uintptr_t>(own) % page;
+              if (size > before)
+                madvise(own + before, (size - before) / page * page, MADV_DONTNEED);
+            }};
+  }
+
+ private:
+  static constexpr size_t kSmallestSlab = 1 << 20, kLargestSlab = 256 << 20, kLine = 64;
+
+  std::weak_ptr<Buffer> slab_;
+  size_t used_ = 0;
 };
 
 // The bytes that some buffers hold between them.

@@ -196,6 +196,14 @@ NB_MODULE(_core, module) {
       .def_prop_ro("instruction_set", [](const Processor& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Processor& self) { return self.pool.size(); })
       .def("bandwidth", &Processor::bandwidth, "size"_a, "repeats"_a, Released())
+      .def(
+          "set_prefetch",
+          [](Processor& self, int distance, int streams, bool into_l1) {
+            require(streams == 1 || streams == 2 || streams == 4, "there are 1, 2 or 4 streams");
+            std::lock_guard lock(self.mutex);
+            self.prefetch = {distance, streams, into_l1};
+          },
+          "distance"_a, "streams"_a, "into_l1"_a, Released())
       .def("peak", &Processor::peak, Released())
       .def_prop_ro("compacts", [](const Processor& self) { return bool(self.kernels.compact); })
       .def("log_sum_exp", [](const Processor& self,

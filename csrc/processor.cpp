@@ -32,7 +32,8 @@ std::vector<const Kernels*> runnable() {
   bool skylake = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                  __builtin_cpu_supports("avx512vl");
   bool vnni = skylake && __builtin_cpu_supports("avx512vnni");
-  if (vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
+  if (vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") &&
+      __builtin_cpu_supports("gfni")) {
     sets.push_back(&avx512_kernels);
   }
   if (vnni) sets.push_back(&vnni_kernels);
@@ -93,9 +94,10 @@ double Processor::bandwidth(size_t bytes, int repeats) {
   double best = 0;
   for (int repeat = 0; repeat < repeats; ++repeat) {
     int streams = 1 << repeat % 3;  // processors differ in which is fastest
+    Prefetch ahead = repeat % 6 < 3 ? prefetch : Prefetch{8192, 1, true};
     auto start = std::chrono::steady_clock::now();
     pool.run(pieces, [&](int piece, int) {
-      kernels.read(buffer.data() + piece * kPiece, kPiece, streams);
+      kernels.read(buffer.data() + piece * kPiece, kPiece, streams, ahead);
     });
     std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     best = std::max(best, buffer.size() / seconds.count());

@@ -32,8 +32,10 @@ class Processor {
 
   const Kernels& kernels;
   Pool pool;
-  Buffer shared;     // scratch for all the threads
-  std::mutex mutex;  // held by whoever uses the pool, the scratch or a cache
+  Prefetch prefetch = {6144, 2, true};
+  Buffer shared;  // scratch for all the threads
+  Arena weights;
+  std::mutex mutex;  // held by whoever uses the pool, the scratch, the arena or a cache
 
  private:
   std::vector<Buffer> scratch_;

@@ -55,8 +55,8 @@ void Multiplier::encode(const std::vector<Job>& jobs, int row, const float* valu
   }
 }
 
-// The tasks of all the parts are one job for the threads.
-void Multiplier::multiply(const std::vector<Job>& jobs, Rows out, bool add) {
+// The panels of all the parts are one job for the threads.
+void Multiplier::list_products(const std::vector<Job>& jobs, Rows out, bool add) {
   const Kernels& kernels = processor_.kernels;
   products_.clear();
   task_ends_.assign(1, 0);
@@ -70,17 +70,18 @@ void Multiplier::multiply(const std::vector<Job>& jobs, Rows out, bool add) {
       size_t format = std::find(formats.begin(), formats.end(), matrix->format) - formats.begin();
       products_.push_back({matrix->format, matrix->panels().data(), encoded(jobs, job, format),
                            count, matrix->inputs, matrix->outputs,
-                           bias.empty() ? nullptr : bias.data(), to, out.stride, add});
-      task_ends_.push_back(task_ends_.back() + kernels.tasks(products_.back()));
+                           bias.empty() ? nullptr : bias.data(), to, out.stride, add,
+                           processor_.prefetch});
+      task_ends_.push_back(task_ends_.back() + int(matrix->panels().size()));
       to += matrix->outputs;
     }
-    processor_.reserve(size_t(2) * count * kPanel);
+    processor_.reserve(size_t(count) * kPanel);
   }
-  processor_.pool.run(task_ends_.back(), [&](int task, int thread) {
-    size_t at =
-        std::upper_bound(task_ends_.begin(), task_ends_.end(), task) - task_ends_.begin() - 1;
-    kernels.multiply(products_[at], task - task_ends_[at], processor_.scratch(thread));
-  });
+}
+
+void Multiplier::multiply(int task, int thread) const {
+  size_t at = std::upper_bound(task_ends_.begin(), task_ends_.end(), task) - task_ends_.begin() - 1;
+  processor_.kernels.multiply(products_[at], task - task_ends_[at], processor_.scratch(thread));
 }
 
 void Multiplier::add_adapters(const Job& job, Rows in, Rows out) {

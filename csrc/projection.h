@@ -59,11 +59,13 @@ class Multiplier {
   void apply(const std::vector<Job>& jobs, Rows in, Rows out, bool add, const Fill& fill) {
     if (jobs.empty()) return;
     lay_out(jobs);
-    processor_.pool.run_rows(int(job_of_row_.size()), jobs[0].projection->inputs(), [&](int row) {
+    list_products(jobs, out, add);
+    auto prepare = [&](int row, int) {
       fill(row);
       encode(jobs, row, in[row]);
-    });
-    multiply(jobs, out, add);
+    };
+    processor_.pool.run_after(int(job_of_row_.size()), prepare, task_ends_.back(),
+                              [this](int task, int thread) { multiply(task, thread); });
     for (const Job& job : jobs) add_adapters(job, in, out);
   }
 
@@ -71,7 +73,8 @@ class Multiplier {
   void lay_out(const std::vector<Job>&);
   uint8_t* encoded(const std::vector<Job>&, size_t job, size_t format) const;
   void encode(const std::vector<Job>&, int row, const float* values) const;
-  void multiply(const std::vector<Job>&, Rows out, bool add);
+  void list_products(const std::vector<Job>&, Rows out, bool add);
+  void multiply(int task, int thread) const;
   void add_adapters(const Job&, Rows in, Rows out);
 
   Processor& processor_;

@@ -17,7 +17,7 @@ constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int most(int a, int b) { return a > b ? a : b; }
 constexpr int parts(int count, int size) { return (count + size - 1) / size; }
 
-FORETELL_INLINE Floats larger(Floats a, Floats b) { return choose(b > a, b, a); }
+FORETELL_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 FORETELL_INLINE Floats magnitude(Floats values) { return Floats(Words(values) & 0x7fffffffu); }
 FORETELL_INLINE Floats nearest(Floats values) { return values + kRounder - kRounder; }
 FORETELL_INLINE Ints to_ints(Floats values) { return __builtin_convertvector(values, Ints); }
@@ -47,15 +47,32 @@ FORETELL_INLINE void store_some(float* to, int count, Floats values) {
   for (int lane = 0; lane < count; ++lane) to[lane] = values[lane];
 }
 
+template <class Item, int Count>
+struct VectorOf {
+  typedef Item Type __attribute__((vector_size(Count * sizeof(Item))));
+};
+
+template <class Item>
+using Four = typename VectorOf<Item, 4>::Type;
+
+// Combines a vector's halves until four lanes are left.
+template <class Vector, class Combine>
+FORETELL_INLINE auto fold(Vector vector, Combine combine) {
+  using Item = decltype(+vector[0]);
+  if constexpr (sizeof vector == sizeof(Four<Item>)) {
+    return vector;
+  } else {
+    typename VectorOf<Item, sizeof vector / sizeof(Item) / 2>::Type halves[2];
+    store(halves, vector);
+    return fold(combine(halves[0], halves[1]), combine);
+  }
+}
+
 // Combines the lanes in halves, as a tree.
 template <class Vector, class Combine>
 FORETELL_INLINE auto reduce(Vector vector, Combine combine) {
-  decltype(+vector[0]) lanes[kLanes];
-  store(lanes, vector);
-  for (int half = kLanes / 2; half; half /= 2) {
-    FORETELL_EACH(i, half) lanes[i] = combine(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
+  auto four = fold(vector, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }
 
 template <class Vector>
@@ -64,12 +81,12 @@ FORETELL_INLINE auto total(Vector vector) {
 }
 
 FORETELL_INLINE float largest(Floats vector) {
-  return reduce(vector, [](float a, float b) { return b > a ? b : a; });
+  return reduce(vector, [](auto a, auto b) { return b > a ? b : a; });
 }
 
 // e^x to about 2e-7. Below -60 it is 0, which keeps slow subnormals out of later products.
 FORETELL_INLINE Floats exponential(Floats x) {
-  Floats bounded = choose(x > 80.0f, splat(80), x);
+  Floats bounded = 80.0f < x ? splat(80) : x;
   Floats shifted = multiply_add(bounded, splat(1.44269504f), splat(kRounder));
   Floats power = shifted - kRounder;
   Floats rest = multiply_add(power, splat(-0.693359375f), bounded);  // ln 2, in two parts
@@ -81,41 +98,28 @@ FORETELL_INLINE Floats exponential(Floats x) {
 }
 
 float maximum(const float* values, int count) {
-  Floats top = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) {
+  Floats top = splat(-kInfinity), other = top;  // two, so that neither waits for its last step
+  int i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    top = larger(top, load<Floats>(values + i));
+    other = larger(other, load<Floats>(values + i + kLanes));
+  }
+  for (; i < count; i += kLanes) {
     top = larger(top, load_some(values + i, count - i, -kInfinity));
   }
-  return largest(top);
+  return largest(larger(top, other));
 }
-
-// Asks for memory at an even pace while a kernel sweeps the same data `sweeps` times, so that the
-// bus never idles behind the arithmetic.
-struct Prefetcher {
-  uintptr_t address;
-  int pace;  // bytes asked for, for every 64 consumed
-
-  Prefetcher(const void* base, size_t ahead, int sweeps)
-      : address(uintptr_t(base) + ahead), pace(parts(64, sweeps)) {}
-
-  template <int Bytes>
-  FORETELL_INLINE void consumed() {
-    FORETELL_UNROLL for (int line = 0; line < Bytes; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address));
-      address += Bytes >= 64 ? pace : parts(pace * Bytes, 64);
-    }
-  }
-};
 
 template <int N>
 struct Constant {
   static constexpr int value = N;
 };
 
-// Calls `body` with `count`, which is 1 to Most, as a compile-time constant.
-template <int Most, class Body>
+// Calls `body` with `count`, which is Least to Most, as a compile-time constant.
+template <int Most, int Least = 1, class Body>
 FORETELL_INLINE void with_constant(int count, Body body) {
   if (count == Most) return body(Constant<Most>{});
-  if constexpr (Most > 1) with_constant<Most - 1>(count, body);
+  if constexpr (Most > Least) with_constant<Most - 1, Least>(count, body);
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 
 namespace {
 
-FORETELL_INLINE Floats widen(const int8_t* from) { return from_bytes(from); }
+FORETELL_INLINE Floats widen(const int8_t* from) { return to_floats(from_bytes(from)); }
 FORETELL_INLINE void narrow(int8_t* to, Floats values) {
   store(to, __builtin_convertvector(to_ints(nearest(values)), Chars));
 }
@@ -30,7 +30,11 @@ struct Lookahead {
   }
 };
 
-// out[rows][width] += factors[rows][depth] * stored[depth][width], summed in order of depth.
+struct NoLookahead {
+  void step() {}
+};
+
+// out[rows][width] = factors[rows][depth] * stored[depth][width], summed in order of depth.
 template <class Stored>
 struct Mix {
   const float* factors;
@@ -39,15 +43,21 @@ struct Mix {
   int depth, width;
   float* out;
   size_t out_stride;
+  bool add;  // to what `out` holds
 
   static constexpr int kMostRows = 6, kMostVectors = most(kAccumulators / kMostRows, 1);
 
-  template <int Rows, int Vectors>
-  __attribute__((noinline)) void tile(int row, int column, Lookahead& lookahead) const {
+  // Fewer rows do not repay a widening of its own, during which no arithmetic hides the reading.
+  static constexpr int kLeastWidened = 36;
+
+  template <int Rows, int Vectors, class Ahead>
+  __attribute__((noinline)) void tile(int row, int column, Ahead& lookahead) const {
     float* corner = out + row * out_stride + column;
-    Floats sums[Rows][Vectors];
-    FORETELL_EACH(r, Rows) {
-      FORETELL_EACH(v, Vectors) sums[r][v] = load<Floats>(corner + r * out_stride + v * kLanes);
+    Floats sums[Rows][Vectors] = {};
+    if (add) {
+      FORETELL_EACH(r, Rows) {
+        FORETELL_EACH(v, Vectors) sums[r][v] = load<Floats>(corner + r * out_stride + v * kLanes);
+      }
     }
     constexpr int kStep = most(1, Lookahead::kStepBytes / (Vectors * kLanes * sizeof(Stored)));
     for (int k = 0; k < depth; ++k) {
@@ -64,8 +74,8 @@ struct Mix {
     }
   }
 
-  template <int Rows, int Vectors>
-  void columns(int row, int column, Lookahead& lookahead) const {
+  template <int Rows, int Vectors, class Ahead>
+  void columns(int row, int column, Ahead& lookahead) const {
     for (; column + Vectors * kLanes <= width; column += Vectors * kLanes) {
       tile<Rows, Vectors>(row, column, lookahead);
     }
@@ -73,8 +83,8 @@ struct Mix {
     if constexpr (Vectors > 1) columns<Rows, kFewer>(row, column, lookahead);
   }
 
-  void run(int rows, Lookahead lookahead) const {
-    lookahead.pace = parts(64, parts(rows, kMostRows));
+  template <class Ahead>
+  void sweeps(int rows, Ahead lookahead) const {
     for (int left = parts(rows, kMostRows), row = 0; left; --left) {
       int count = parts(rows - row, left);
       with_constant<kMostRows>(count, [&](auto constant) {
@@ -84,6 +94,34 @@ struct Mix {
       });
       row += count;
     }
+  }
+
+  // Many rows share one widening, of a strip small enough to stay in L1.
+  void widened(int rows, Lookahead lookahead) const {
+    constexpr int kStrip = kMostVectors * kLanes;
+    constexpr int kStep = most(1, Lookahead::kStepBytes / (kStrip * sizeof(Stored)));
+    alignas(64) float wide[kPage * kStrip];
+    for (int column = 0; column < width; column += kStrip) {
+      for (int first = 0; first < depth; first += kPage) {
+        int own_width = least(kStrip, width - column), own_depth = least(kPage, depth - first);
+        for (int k = 0; k < own_depth; ++k) {
+          if (k % kStep == 0) lookahead.step();
+          for (int i = 0; i < own_width; i += kLanes) {
+            store(wide + k * own_width + i, widen(stored + (first + k) * width + column + i));
+          }
+        }
+        Mix<float>{factors + first, factor_stride, wide,       own_depth,
+                   own_width,       out + column,  out_stride, add || first}
+            .sweeps(rows, NoLookahead{});
+      }
+    }
+  }
+
+  void run(int rows, Lookahead lookahead) const {
+    bool widens = sizeof(Stored) < sizeof(float) && rows >= kLeastWidened;
+    lookahead.pace = widens ? 64 : parts(64, parts(rows, kMostRows));
+    if (widens) widened(rows, lookahead);
+    else sweeps(rows, lookahead);
   }
 };
 
@@ -220,11 +258,8 @@ void attend_as(const Head& head, const Query* queries, int count, Scoring scorin
   }
   for (int page = 0; page < pages; ++page) {
     float* out = scores + page * kPage;
-    for (int i = 0; i < count; ++i) {
-      FORETELL_EACH(v, kPage / kLanes) store(out + i * stride + v * kLanes, Floats{});
-    }
     const Stored* keys = keys_of<Stored>(head, first_page + page);
-    Mix<Stored>{vectors, width, keys, head.dim, kPage, out, stride}.run(count, after(page));
+    Mix<Stored>{vectors, width, keys, head.dim, kPage, out, stride, false}.run(count, after(page));
     for (int i = 0; sizeof(Stored) == 1 && i < count; ++i) {
       multiply_each(out + i * stride, scale_of(head, begin + page * kPage), kPage);
     }
@@ -245,7 +280,8 @@ void attend_as(const Head& head, const Query* queries, int count, Scoring scorin
     for_each_run(lineage, from, end, [&](int at, int slot, int run) {
       const float* weights = scores + first * stride + (at - begin);
       const Stored* values = value_at<Stored>(head, slot);
-      Mix<Stored>{weights, stride, values, run, head.width, partials + first * partial, partial}
+      Mix<Stored>{weights, stride, values, run, head.width, partials + first * partial,
+                  partial, true}
           .run(rows, after(pages + (slot - begin) / kPage));
     });
   };

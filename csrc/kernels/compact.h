@@ -14,9 +14,9 @@ namespace {
 
 struct Compact {
   using Input = Bf16::Input;
-  static constexpr int kSums = Bf16::kSums;
-  static constexpr int kPairBytes = 3 * sizeof(Words);  // two steps' low bytes, and their nibbles
-  static constexpr int kSmallBytes = kGroup / 4 * kPairBytes;
+  static constexpr int kSums = Bf16::kSums, kUnpackedWords = 0;
+  static constexpr int kPairBytes = 3 * sizeof(Words);    // two steps' low bytes, and their nibbles
+  static constexpr int kBytes = kGroup / 4 * kPairBytes;  // of a group that fits
 
   // Starts each block.
   struct alignas(64) Header {
@@ -54,26 +54,26 @@ struct Compact {
   }
 
   template <int Rows, int Vectors>
-  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* block,
+  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], Block<Sweep::only> block,
                                          int column, const Input* inputs, int index,
                                          Prefetcher& prefetcher) {
-    const Header& header = *reinterpret_cast<const Header*>(block);
-    const uint8_t* pair = block + header.offsets[index];
-    if (header.offsets[index + 1] - header.offsets[index] != kSmallBytes) {
-      return Bf16::add_group(sums, pair, column, inputs, index, prefetcher);
+    const Header& header = *reinterpret_cast<const Header*>(block.packed);
+    const uint8_t* group = block.packed + header.offsets[index];
+    if (header.offsets[index + 1] - header.offsets[index] != kBytes) {
+      return Bf16::add_group(sums, group, column, inputs, index, prefetcher);
     }
     Words table = Words{0x03020100, 0x07060504, 0x83828180, 0x87868584, 0x03020100, 0x07060504,
                         0x83828180, 0x87868584, 0x03020100, 0x07060504, 0x83828180, 0x87868584,
                         0x03020100, 0x07060504, 0x83828180, 0x87868584} +
                   header.bases[index] * 0x01010101u;
-    _Pragma("GCC unroll 1") for (int k = 0; k < kGroup; k += 4, pair += kPairBytes) {
-      prefetcher.consumed<kPairBytes>();
+    paced<kGroup / 4, kPairBytes>(prefetcher, [&](int quad) FORETELL_ALWAYS {
+      const uint8_t* pair = group + quad * kPairBytes;
       FORETELL_EACH(step, 2) {
         Words weights[Vectors], highs = look_up(table, load<Words>(pair) >> 4 * step);
         interleave(load<Words>(pair + (1 + step) * sizeof(Words)), highs, weights[0], weights[1]);
-        Bf16::add_pairs(sums, weights, inputs, index * kGroup + k + 2 * step);
+        Bf16::add_pairs(sums, weights, inputs, index * kGroup + 4 * quad + 2 * step);
       }
-    }
+    });
   }
 };
 
@@ -85,7 +85,7 @@ size_t compact(const uint8_t* panel, int inputs, uint8_t* out) {
     for (int index = 0; index < groups; ++index, panel += Bf16::kBytes) {
       int base = Compact::base_of(panel), at = header.offsets[index];
       header.bases[index] = base;
-      header.offsets[index + 1] = at + (base < 0 ? Bf16::kBytes : Compact::kSmallBytes);
+      header.offsets[index + 1] = at + (base < 0 ? Bf16::kBytes : Compact::kBytes);
       if (out && base < 0) memcpy(out + size + at, panel, Bf16::kBytes);
       if (out && base >= 0) Compact::shrink(panel, base, out + size + at);
     }

@@ -1,11 +1,11 @@
 // Weight formats. Each says how a group of kGroup inputs by kPanel outputs is stored (`pack`), what
 // form a row of inputs takes (`Input`), and how the two are multiplied (`accumulate`, which adds
-// the group `index` of a block).
+// the group `index` of a block, or `add_block`).
 //
 // A vector's lanes are always different outputs, so no sum ever crosses lanes.
 #pragma once
 
-#include "kernels/arithmetic.h"
+#include "kernels/prefetcher.h"
 #include "layouts.h"
 
 namespace {
@@ -14,10 +14,21 @@ using Tile = Floats[kGroup];  // one group's weights for kLanes outputs
 
 constexpr int kBlockGroups = kBlock / kGroup;
 
+// A block is swept once for every few rows. The first of several sweeps keeps what it unpacks, and
+// the later ones read that.
+enum class Sweep { only, first, later };
+
+template <Sweep>
+struct Block {
+  const uint8_t* packed;
+  uint32_t* unpacked;  // [group][kUnpackedWords][kPanel]
+};
+
 // A format whose groups are all of one size, after a header for the block.
 template <int Bytes, int Header = 0>
 struct Sized {
   static constexpr int kBytes = Bytes;
+  static constexpr int kUnpackedWords = 0;  // that are kept of a group, for each output
 
   static size_t block_bytes(const uint8_t*, int groups) { return Header + size_t(groups) * Bytes; }
 };
@@ -25,19 +36,28 @@ struct Sized {
 struct FloatInput {
   float values[kBlock];
 
-  void set(int group, const Floats* from) { memcpy(values + group * kGroup, from, 4 * kGroup); }
+  void set(const Floats* from) { memcpy(values, from, sizeof values); }
 };
 
 struct Bf16Input {
   uint16_t values[kBlock];
 
-  void set(int group, const Floats* from) {
-    FORETELL_EACH(i, kGroup / kLanes) {
-      store(values + group * kGroup + i * kLanes,
-            __builtin_convertvector(to_bf16(from[i]), Shorts));
+  void set(const Floats* from) {
+    for (int i = 0; i < kBlock / kLanes; ++i) {
+      store(values + i * kLanes, __builtin_convertvector(to_bf16(from[i]), Shorts));
     }
   }
 };
+
+// Calls `body` for each of a group's steps, which read `Bytes` each, and prefetches between them.
+template <int Steps, int Bytes, class Body>
+FORETELL_INLINE void paced(Prefetcher& prefetcher, Body body) {
+  constexpr int kRun = least(Steps, most(2, 2 * Prefetcher::kStep / Bytes));
+  _Pragma("GCC unroll 1") for (int first = 0; first < Steps; first += kRun) {
+    prefetcher.consumed<kRun * Bytes>();
+    _Pragma("GCC unroll 8") for (int step = 0; step < kRun; ++step) body(first + step);
+  }
+}
 
 template <int Rows, int Vectors>
 FORETELL_INLINE void add_outer(Floats (&sums)[Rows][Vectors], const Floats (&weights)[Vectors],
@@ -73,17 +93,16 @@ struct Plain : Sized<kGroup * kPanel * sizeof(Stored)> {
   }
 
   template <int Rows, int Vectors>
-  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* block,
+  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], Block<Sweep::only> block,
                                          int column, const Input* inputs, int index,
                                          Prefetcher& prefetcher) {
     const Stored* stored =
-        reinterpret_cast<const Stored*>(block) + index * kGroup * kPanel + column;
-    _Pragma("GCC unroll 2") for (int k = 0; k < kGroup; ++k) {
+        reinterpret_cast<const Stored*>(block.packed) + index * kGroup * kPanel + column;
+    paced<kGroup, Vectors * kLanes * sizeof(Stored)>(prefetcher, [&](int k) FORETELL_ALWAYS {
       Floats weights[Vectors];
       FORETELL_EACH(v, Vectors) weights[v] = widen(stored + k * kPanel + v * kLanes);
-      prefetcher.consumed<Vectors * kLanes * sizeof(Stored)>();
       add_outer(sums, weights, inputs, index * kGroup + k);
-    }
+    });
   }
 };
 
@@ -110,10 +129,10 @@ struct Bf16 : Sized<kGroup * kPanel * 2> {
   }
 
   template <int Rows, int Vectors>
-  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const uint8_t* block,
+  static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], Block<Sweep::only> block,
                                          int column, const Input* inputs, int index,
                                          Prefetcher& prefetcher) {
-    add_group(sums, block + index * kBytes, column, inputs, index, prefetcher);
+    add_group(sums, block.packed + index * kBytes, column, inputs, index, prefetcher);
   }
 
 #ifdef FORETELL_DOTS_BF16
@@ -132,10 +151,9 @@ struct Bf16 : Sized<kGroup * kPanel * 2> {
   static FORETELL_INLINE void add_group(Floats (&sums)[Rows][Vectors], const uint8_t* group,
                                         int column, const Input* inputs, int index,
                                         Prefetcher& prefetcher) {
-    _Pragma("GCC unroll 2") for (int step = 0; step < kGroup / 2; ++step) {
+    paced<kGroup / 2, Vectors * sizeof(Words)>(prefetcher, [&](int step) FORETELL_ALWAYS {
       const uint8_t* pairs = group + word_at(step, column);
       int k = index * kGroup + 2 * step;
-      prefetcher.consumed<Vectors * sizeof(Words)>();
 #ifdef FORETELL_DOTS_BF16
       Words weights[Vectors];
       FORETELL_EACH(v, Vectors) weights[v] = load<Words>(pairs + v * sizeof(Words));
@@ -149,7 +167,7 @@ struct Bf16 : Sized<kGroup * kPanel * 2> {
       }
       add_outer(sums, weights, inputs, k + 1);
 #endif
-    }
+    });
   }
 };
 

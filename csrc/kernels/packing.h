@@ -14,15 +14,15 @@ FORETELL_INLINE auto with_format(Format format, Body body) {
     case Format::f16: return body(Plain<uint16_t>{});
     case Format::compact:  // packed and fed as bf16 is
     case Format::bf16: return body(Bf16{});
-    case Format::int8: return body(Quantized<Format::int8>{});
-    case Format::int4: return body(Quantized<Format::int4>{});
-    case Format::int5: return body(Quantized<Format::int5>{});
-    case Format::q5m: return body(Quantized<Format::q5m>{});
-    case Format::q4k: return body(Quantized<Format::q4k>{});
-    case Format::q5k: return body(Quantized<Format::q5k>{});
-    case Format::q6k: return body(Quantized<Format::q6k>{});
-    case Format::iq4: return body(Quantized<Format::iq4>{});
-    default: return body(Quantized<Format::iq4k>{});
+    case Format::int8: return body(GroupScaled<Format::int8>{});
+    case Format::int4: return body(GroupScaled<Format::int4>{});
+    case Format::int5: return body(GroupScaled<Format::int5>{});
+    case Format::q5m: return body(GroupScaled<Format::q5m>{});
+    case Format::q4k: return body(BlockScaled<Format::q4k>{});
+    case Format::q5k: return body(BlockScaled<Format::q5k>{});
+    case Format::q6k: return body(BlockScaled<Format::q6k>{});
+    case Format::iq4: return body(GroupScaled<Format::iq4>{});
+    default: return body(GroupScaled<Format::iq4k>{});
   }
 }
 
@@ -48,12 +48,11 @@ FORETELL_INLINE Floats read_weights(Format source, const uint8_t* row, int start
 
 template <class Weights>
 void pack_block(Weights, const Tile* tiles, int groups, int column, uint8_t* block) {
-  for (int g = 0; g < groups; ++g) Weights::pack(tiles[g], column, block + g * Weights::kBytes);
-}
-
-template <Format Kind>
-void pack_block(Quantized<Kind>, const Tile* tiles, int groups, int column, uint8_t* block) {
-  if constexpr (quantizes(Kind)) Rounding<Kind>::pack(tiles, groups, column, block);
+  if constexpr (!Weights::kUnpackedWords) {
+    for (int g = 0; g < groups; ++g) Weights::pack(tiles[g], column, block + g * Weights::kBytes);
+  } else if constexpr (quantizes(Weights::kFormat)) {
+    Rounding<Weights::kFormat>::pack(tiles, groups, column, block);
+  }
 }
 
 void pack(Format source, const uint8_t* const* rows, int inputs, Format format, uint8_t* panel) {
@@ -103,13 +102,12 @@ void encode(Format format, const float* values, int inputs, int row, int rows, u
   with_format(format, [&](auto weights) {
     auto* blocks = reinterpret_cast<typename decltype(weights)::Input*>(encoded);
     static_assert(sizeof *blocks <= kEncodedBlockBytes);
-    for (int group = 0; group < parts(inputs, kGroup); ++group) {
-      Floats run[kGroup / kLanes];
-      FORETELL_EACH(i, kGroup / kLanes) {
-        int start = group * kGroup + i * kLanes;
-        run[i] = load_some(values + start, inputs - start);
+    for (int start = 0; start < inputs; start += kBlock) {
+      Floats run[kBlock / kLanes];
+      for (int i = 0; i < kBlock; i += kLanes) {
+        run[i / kLanes] = load_some(values + start + i, inputs - start - i);
       }
-      blocks[size_t(group / kBlockGroups) * rows + row].set(group % kBlockGroups, run);
+      blocks[size_t(start / kBlock) * rows + row].set(run);
     }
   });
 }

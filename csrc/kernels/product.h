@@ -15,8 +15,8 @@ constexpr int vectors_for(int rows, int sums) {
 }
 
 // Adds the groups from `first` to `end` of a block, for some of a panel's outputs.
-template <class Weights, int Rows, int Vectors>
-FORETELL_INLINE void add_groups(const uint8_t* block, int first, int end, int column,
+template <class Weights, int Rows, int Vectors, Sweep Which>
+FORETELL_INLINE void add_groups(Block<Which> block, int first, int end, int column,
                                 const typename Weights::Input* inputs, float* sums,
                                 Prefetcher& prefetcher) {
   Floats held[Rows][Vectors];
@@ -32,44 +32,75 @@ FORETELL_INLINE void add_groups(const uint8_t* block, int first, int end, int co
   }
 }
 
+template <class Weights>
+constexpr bool kTakesWholeBlocks = false;
+template <Format Kind>
+constexpr bool kTakesWholeBlocks<BlockScaled<Kind>> = true;
+
 // Adds one block of a panel, for a few rows, to sums[Rows][kPanel].
-template <class Weights, int Rows>
-__attribute__((noinline)) void sweep(const uint8_t* block, int groups,
+template <class Weights, int Rows, Sweep Which>
+__attribute__((noinline)) void sweep(Block<Which> block, int groups,
                                      const typename Weights::Input* inputs, float* sums,
-                                     Prefetcher prefetcher) {
+                                     const Pacing& pacing, uintptr_t next) {
   constexpr int kVectors = vectors_for(Rows, Weights::kSums), kWidth = kVectors * kLanes;
-  if constexpr (kWidth == kPanel) {
-    add_groups<Weights, Rows, kVectors>(block, 0, groups, 0, inputs, sums, prefetcher);
-  } else {
-    // The first columns run through a strip ahead of the pace. A short one keeps that lead small.
-    constexpr int kStrip = parts(4096, Weights::kBytes);  // groups
-    prefetcher.address += kStrip * Weights::kBytes * (kPanel - kWidth) / kPanel;
-    for (int first = 0; first < groups; first += kStrip) {
-      for (int column = 0; column < kPanel; column += kWidth) {
+  // The first columns run through a strip ahead of the pace. A short one keeps that lead small.
+  constexpr bool kWhole = kTakesWholeBlocks<Weights> || kWidth == kPanel;
+  constexpr int kStrip = kWhole ? kBlockGroups : parts(4096, Weights::kBytes);  // groups
+  Prefetcher prefetcher(pacing, next + kStrip * Weights::kBytes * (kPanel - kWidth) / kPanel);
+  int first = 0;
+  do {
+    _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kWidth) {
+      if constexpr (kTakesWholeBlocks<Weights>) {
+        Weights::template add_block<Rows, kVectors>(block, groups, column, inputs, sums,
+                                                    prefetcher);
+      } else {
         add_groups<Weights, Rows, kVectors>(block, first, least(groups, first + kStrip), column,
                                             inputs, sums, prefetcher);
       }
     }
-  }
+  } while (!kWhole && (first += kStrip) < groups);
 }
+
+// Rows in sweeps of nearly equal size. Of several sweeps, each has half the most rows or more.
+struct Sweeps {
+  Sweeps(int rows, int most_rows)
+      : count(parts(rows, most_rows)), fewest(rows / count), larger(rows % count) {}
+
+  int rows(int sweep) const { return fewest + (sweep < larger); }
+
+  int count, fewest, larger;
+};
 
 // Sweeps one block for all the rows, and meanwhile asks for the memory that follows it.
 template <class Weights>
-FORETELL_INLINE void multiply_block(const uint8_t* block, int groups,
-                                    const typename Weights::Input* inputs, int rows, float* sums) {
+FORETELL_INLINE void multiply_block(const uint8_t* packed, int groups,
+                                    const typename Weights::Input* inputs, float* sums,
+                                    Sweeps sweeps, const Pacing& pacing) {
   constexpr int kMostRows = Weights::kSums / 2;
-  int sweeps = parts(rows, kMostRows);
-  size_t share = Weights::block_bytes(block, groups) / sweeps;
+  alignas(64) uint32_t unpacked[most(1, kBlockGroups * Weights::kUnpackedWords * kPanel)];
   // The first sweep reads a whole block in its share of the time, so the rest must be here already.
-  size_t ahead = kPrefetchBytes + (sweeps - 1) * share;
-  for (int left = sweeps, row = 0; left; --left, ahead += share) {
-    int count = parts(rows - row, left);
-    with_constant<kMostRows>(count, [&](auto constant) {
-      sweep<Weights, constant.value>(block, groups, inputs + row, sums + row * kPanel,
-                                     Prefetcher(block, ahead, sweeps));
-    });
-    row += count;
+  size_t bytes = Weights::block_bytes(packed, groups), share = pacing.share(bytes);
+  uintptr_t next = uintptr_t(packed) + bytes - share;
+  for (int index = 0; index < sweeps.count; ++index, next += share) {
+    auto run = [&](auto block, auto fewest) FORETELL_ALWAYS {
+      with_constant<kMostRows, fewest.value>(sweeps.rows(index), [&](auto rows) FORETELL_ALWAYS {
+        sweep<Weights, rows.value>(block, groups, inputs, sums, pacing, next);
+        inputs += rows.value, sums += rows.value * kPanel;
+      });
+    };
+    if (!Weights::kUnpackedWords || sweeps.count == 1) {
+      run(Block<Sweep::only>{packed, unpacked}, Constant<1>{});
+    } else if constexpr (Weights::kUnpackedWords) {
+      if (index == 0) run(Block<Sweep::first>{packed, unpacked}, Constant<kMostRows / 2 + 1>{});
+      else run(Block<Sweep::later>{packed, unpacked}, Constant<kMostRows / 2>{});
+    }
   }
+}
+
+// A prompt's outputs outgrow the caches, and the processor cannot foresee writes so far apart.
+FORETELL_INLINE void prefetch_outputs(const Product& product, int row, int panel) {
+  const float* out = product.out + row * product.stride + panel * kPanel;
+  FORETELL_EACH(line, kPanel / 16) __builtin_prefetch(out + 16 * line, 0, 2);
 }
 
 void write_panel(const Product& product, int panel, const float* sums) {
@@ -85,47 +116,21 @@ void write_panel(const Product& product, int panel, const float* sums) {
   }
 }
 
-// Adds one block of each of two bf16 panels, a group of each by turns.
-template <int Rows>
-__attribute__((noinline)) void sweep_two(const uint8_t* const (&blocks)[2], int groups,
-                                         const Bf16::Input* inputs, float* sums) {
-  constexpr int kVectors = vectors_for(Rows, Bf16::kSums), kWidth = kVectors * kLanes;
-  constexpr int kAhead = kPrefetchBytes + Bf16::kBytes * (kPanel - kWidth) / kPanel;
-  Prefetcher prefetchers[] = {{blocks[0], kAhead, 1}, {blocks[1], kAhead, 1}};
-  for (int group = 0; group < groups; ++group) {
-    FORETELL_EACH(own, 2) {
-      for (int column = 0; column < kPanel; column += kWidth) {
-        add_groups<Bf16, Rows, kVectors>(blocks[own], group, group + 1, column, inputs,
-                                         sums + own * Rows * kPanel, prefetchers[own]);
-      }
-    }
-  }
-}
-
-void multiply_two(const Product& product, int first, int second, float* sums) {
-  memset(sums, 0, sizeof(float) * 2 * product.rows * kPanel);
-  auto* inputs = reinterpret_cast<const Bf16::Input*>(product.encoded);
-  const uint8_t* blocks[] = {product.panels[first], product.panels[second]};
-  for (int left = parts(product.inputs, kGroup); left > 0; left -= kBlockGroups) {
-    int groups = least(left, kBlockGroups);
-    with_constant<most(kTwoStreamRows, 1)>(
-        product.rows, [&](auto rows) { sweep_two<rows.value>(blocks, groups, inputs, sums); });
-    for (auto& block : blocks) block += Bf16::block_bytes(block, groups);
-    inputs += product.rows;
-  }
-  write_panel(product, first, sums);
-  write_panel(product, second, sums + product.rows * kPanel);
-}
-
-void multiply_one(const Product& product, int panel, float* sums) {
+void multiply(const Product& product, int panel, float* sums) {
   memset(sums, 0, sizeof(float) * product.rows * kPanel);
   auto add_blocks = [&](auto weights) {
     using Weights = decltype(weights);
     auto* inputs = reinterpret_cast<const typename Weights::Input*>(product.encoded);
     const uint8_t* block = product.panels[panel];
+    Sweeps sweeps(product.rows, Weights::kSums / 2);
+    Pacing pacing(product.prefetch, sweeps.count);
+    int row = 0, rows_a_block = parts(product.rows, parts(product.inputs, kBlock));
     for (int left = parts(product.inputs, kGroup); left > 0; left -= kBlockGroups) {
+      for (int end = least(product.rows, row + rows_a_block); row < end; ++row) {
+        prefetch_outputs(product, row, panel);
+      }
       int groups = least(left, kBlockGroups);
-      multiply_block<Weights>(block, groups, inputs, product.rows, sums);
+      multiply_block<Weights>(block, groups, inputs, sums, sweeps, pacing);
       block += Weights::block_bytes(block, groups);
       inputs += product.rows;
     }
@@ -135,26 +140,16 @@ void multiply_one(const Product& product, int panel, float* sums) {
   write_panel(product, panel, sums);
 }
 
-// A task is one panel or, where two streams read memory faster than one, a panel from each half.
-int tasks(const Product& product) {
-  bool paired = product.format == Format::bf16 && product.rows <= kTwoStreamRows;
-  return parts(parts(product.outputs, kPanel), paired ? 2 : 1);
-}
-
-void multiply(const Product& product, int task, float* sums) {
-  int second = task + tasks(product);
-  if (second * kPanel < product.outputs) multiply_two(product, task, second, sums);
-  else multiply_one(product, task, sums);
-}
-
-uint32_t read(const uint8_t* bytes, size_t count, int streams) {
-  size_t span = count / streams / 128 * 128;
+uint32_t read(const uint8_t* bytes, size_t count, int streams, Prefetch ahead) {
+  size_t span = count / streams / 256 * 256;
+  auto from = [&](int stream) { return Prefetcher({ahead, 1}, uintptr_t(bytes + stream * span)); };
+  Prefetcher prefetchers[] = {from(0), from(1), from(2), from(3)};
   Words sums = {};
-  for (size_t at = 0; at < span; at += 128) {
+  for (size_t at = 0; at < span; at += 256) {
     for (int stream = 0; stream < streams; ++stream) {
       const uint8_t* lines = bytes + stream * span + at;
-      Prefetcher(lines, kPrefetchBytes, 1).consumed<128>();
-      FORETELL_EACH(v, 32 / kLanes) sums ^= load<Words>(lines + v * sizeof(Words));
+      prefetchers[stream].consumed<256>();
+      FORETELL_EACH(v, 64 / kLanes) sums ^= load<Words>(lines + v * sizeof(Words));
     }
   }
   return total(sums);

@@ -13,12 +13,6 @@ FORETELL_INLINE Words widen_bytes(Words bytes, int pair) {
   return Words(_mm256_shuffle_epi8(__m256i(bytes), __m256i(order)));
 }
 
-// Keeps a sum in its register. The compiler would otherwise reorder a chain of them, and spill.
-FORETELL_INLINE Ints settled(__m256i sums) {
-  asm("" : "+x"(sums));
-  return Ints(sums);
-}
-
 // Adds the products of each word's two halves.
 FORETELL_INLINE __m256i multiply_shorts(Words first, Words second) {
   return _mm256_madd_epi16(__m256i(first), __m256i(second));

@@ -1,4 +1,4 @@
-// AVX-512 with bf16, VNNI and VBMI: AMD Zen 4, Intel Sapphire Rapids and later.
+// AVX-512 with bf16, VNNI, VBMI and GFNI: AMD Zen 4, Intel Sapphire Rapids and later.
 #pragma once
 
 #define FORETELL_DOTS_BF16
@@ -10,6 +10,15 @@ namespace {
 FORETELL_INLINE Floats dot_bf16(Floats sums, Words weights, Words inputs) {
   return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(inputs));
 }
+
+#ifndef FORETELL_EMULATED
+#define FORETELL_HIGH_NIBBLES
+// A shift and a mask in one instruction, as a matrix of bits.
+FORETELL_INLINE Words high_nibbles(Words bytes) {
+  __m512i matrix = _mm512_set1_epi64(0x1020408000000000);
+  return Words(_mm512_gf2p8affine_epi64_epi8(__m512i(bytes), matrix, 0));
+}
+#endif
 
 // Each byte of `indices` picks, by its low four bits, from a table that repeats every 16 bytes.
 FORETELL_INLINE Words look_up(Words table, Words indices) {

@@ -7,12 +7,12 @@ namespace {
 
 constexpr int kInt8Offset = 128;  // the instruction takes weights unsigned
 
-FORETELL_INLINE Ints dot_unsigned(Ints sums, Words weights, Words inputs) {
-  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), __m256i(inputs)));
+FORETELL_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
+  return settled(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), __m256i(inputs)));
 }
 
-FORETELL_INLINE Ints dot_int8(Ints sums, Words weights, Words inputs) {
-  return dot_unsigned(sums, weights ^ 0x80808080u, inputs);
+FORETELL_INLINE Ints dot_shorts(Ints sums, Words first, Words second) {
+  return settled(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(first), __m256i(second)));
 }
 
 }  // namespace

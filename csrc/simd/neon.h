@@ -8,9 +8,7 @@
 
 namespace {
 
-constexpr int kAccumulators = 24;     // of 32 registers; the rest hold weights and inputs
-constexpr int kPrefetchBytes = 8192;  // covers memory's latency at one core's bandwidth
-constexpr int kTwoStreamRows = 0;
+constexpr int kAccumulators = 24;  // of 32 registers; the rest hold weights and inputs
 constexpr int kInt8Offset = 0;
 
 FORETELL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -21,17 +19,13 @@ FORETELL_INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)); }
 FORETELL_INLINE Floats from_f16(Shorts halves) { return Floats(vcvt_f32_f16(float16x4_t(halves))); }
 FORETELL_INLINE Shorts to_f16(Floats values) { return Shorts(vcvt_f16_f32(float32x4_t(values))); }
 
-FORETELL_INLINE Ints dot_int8(Ints sums, Words weights, Words inputs) {
+FORETELL_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
   return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(inputs)));
 }
 
-FORETELL_INLINE Ints dot_unsigned(Ints sums, Words weights, Words inputs) {
-  return dot_int8(sums, weights, inputs);
-}
-
-FORETELL_INLINE Floats from_bytes(const void* from) {
+FORETELL_INLINE Ints from_bytes(const void* from) {
   int16x8_t shorts = vmovl_s8(vcreate_s8(load<uint32_t>(from)));
-  return to_floats(Ints(vmovl_s16(vget_low_s16(shorts))));
+  return Ints(vmovl_s16(vget_low_s16(shorts)));
 }
 
 FORETELL_INLINE Words look_up_nibbles(const int8_t* table, Words indices) {

@@ -7,8 +7,6 @@
 namespace {
 
 constexpr int kAccumulators = 8;
-constexpr int kPrefetchBytes = 8192;  // covers memory's latency at one core's bandwidth
-constexpr int kTwoStreamRows = 0;
 constexpr int kInt8Offset = 0;
 
 FORETELL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -29,19 +27,15 @@ FORETELL_INLINE Shorts to_f16(Floats values) {
   return __builtin_convertvector(bits | (Words(values) >> 16 & 0x8000u), Shorts);
 }
 
-FORETELL_INLINE Ints dot_int8(Ints sums, Words weights, Words inputs) {
+FORETELL_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
   typedef int16_t Pairs __attribute__((vector_size(16)));
   Pairs even = (Pairs(weights) << 8 >> 8) * (Pairs(inputs) << 8 >> 8);
   Words pairs = Words(even + (Pairs(weights) >> 8) * (Pairs(inputs) >> 8));
   return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
 }
 
-FORETELL_INLINE Ints dot_unsigned(Ints sums, Words weights, Words inputs) {
-  return dot_int8(sums, weights, inputs);
-}
-
-FORETELL_INLINE Floats from_bytes(const void* from) {
-  return to_floats(__builtin_convertvector(load<Chars>(from), Ints));
+FORETELL_INLINE Ints from_bytes(const void* from) {
+  return __builtin_convertvector(load<Chars>(from), Ints);
 }
 
 inline Words look_up_nibbles(const int8_t* table, Words indices) {

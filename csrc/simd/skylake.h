@@ -12,11 +12,6 @@ FORETELL_INLINE Words widen_bytes(Words bytes, int pair) {
   return Words(_mm512_shuffle_epi8(__m512i(bytes), __m512i(order + (kFirst + pair * kNext / 2))));
 }
 
-FORETELL_INLINE Ints settled(__m512i sums) {
-  asm("" : "+v"(sums));
-  return Ints(sums);
-}
-
 FORETELL_INLINE __m512i multiply_shorts(Words first, Words second) {
   return _mm512_madd_epi16(__m512i(first), __m512i(second));
 }

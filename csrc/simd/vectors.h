@@ -5,7 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#define FORETELL_INLINE inline __attribute__((always_inline))
+#define FORETELL_ALWAYS __attribute__((always_inline))
+#define FORETELL_INLINE inline FORETELL_ALWAYS
 #define FORETELL_UNROLL _Pragma("GCC unroll 32")
 
 // Internal linkage throughout, so the linker never swaps one set's code for another's.
@@ -34,8 +35,6 @@ FORETELL_INLINE Floats splat(float value) { return value - Floats{}; }
 FORETELL_INLINE Words splat_word(const void* from) { return load<uint32_t>(from) + Words{}; }
 FORETELL_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
-FORETELL_INLINE Floats choose(Ints mask, Floats yes, Floats no) {
-  return Floats((mask & Ints(yes)) | (~mask & Ints(no)));
-}
+FORETELL_INLINE Floats choose(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
 
 }  // namespace

@@ -3,17 +3,22 @@
 
 #include <immintrin.h>
 
+#define FORETELL_DOTS_SHORTS
 #define FORETELL_LANES 8
 #include "simd/vectors.h"
 
 namespace {
 
-constexpr int kAccumulators = 12;     // of 16 registers; the rest hold weights and inputs
-constexpr int kPrefetchBytes = 1024;  // on Zen 3, further ahead is slower
-constexpr int kTwoStreamRows = 4;     // on Zen 3, two streams are up to 9% faster for so few rows
+constexpr int kAccumulators = 12;  // of 16 registers; the rest hold weights and inputs
 
 FORETELL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
+}
+
+// Keeps a sum in its register, and in its turn. The compiler would otherwise reorder, and spill.
+FORETELL_INLINE Ints settled(__m256i sums) {
+  asm volatile("" : "+x"(sums));
+  return Ints(sums);
 }
 
 FORETELL_INLINE bool any(Ints mask) { return _mm256_movemask_epi8(__m256i(mask)); }
@@ -23,8 +28,8 @@ FORETELL_INLINE Shorts to_f16(Floats values) {
   return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-FORETELL_INLINE Floats from_bytes(const void* from) {
-  return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)))));
+FORETELL_INLINE Ints from_bytes(const void* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
 }
 
 FORETELL_INLINE Words look_up_nibbles(const int8_t* table, Words indices) {

@@ -3,18 +3,23 @@
 
 #include <immintrin.h>
 
+#define FORETELL_DOTS_SHORTS
 #define FORETELL_LANES 16
 #include "simd/vectors.h"
 
 namespace {
 
-constexpr int kAccumulators = 24;     // of 32 registers; the rest hold weights and inputs
-constexpr int kPrefetchBytes = 8192;  // covers memory's latency at one core's bandwidth
-constexpr int kTwoStreamRows = 0;
+constexpr int kAccumulators = 24;  // of 32 registers; the rest hold weights and inputs
 constexpr __mmask16 kEveryLane = 0xffff;
 
 FORETELL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
+}
+
+// Keeps a sum in its register, and in its turn. The compiler would otherwise reorder, and spill.
+FORETELL_INLINE Ints settled(__m512i sums) {
+  asm volatile("" : "+v"(sums));
+  return Ints(sums);
 }
 
 FORETELL_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
@@ -27,8 +32,8 @@ FORETELL_INLINE Shorts to_f16(Floats values) {
   return Shorts(_mm512_maskz_cvtps_ph(kEveryLane, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-FORETELL_INLINE Floats from_bytes(const void* from) {
-  return to_floats(Ints(_mm512_maskz_cvtepi8_epi32(kEveryLane, load<__m128i>(from))));
+FORETELL_INLINE Ints from_bytes(const void* from) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(kEveryLane, load<__m128i>(from)));
 }
 
 FORETELL_INLINE Words look_up_nibbles(const int8_t* table, Words indices) {

@@ -94,6 +94,7 @@ double block_error(Processor& processor, Ggml source, int rows) {
 // Between them, its layers have every kind of norm, activation and attention.
 Decoder decoder(const std::string& set, int threads, Format format) {
   auto processor = std::make_shared<Processor>(set, threads);
+  processor->prefetch = {4096 * threads, 2 * threads, threads == 1};
   Format cache = format == Format::f32 || format == Format::int8 ? format : Format::f16;
   auto made = [&](int outputs, int inputs) {
     return Projection({linear(*processor, format, outputs, inputs)});

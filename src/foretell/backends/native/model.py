@@ -18,6 +18,7 @@ from foretell.backends.native.formats import (
 )
 from foretell.backends.native.gguf_source import GgufSource
 from foretell.backends.native.logits import NativeLogits
+from foretell.backends.native.prefetch import tune
 from foretell.backends.native.source import SafetensorsSource, WeightSource
 from foretell.backends.native.weights import Weights, shared_table
 from foretell.checkpoints.adapter import NO_CHANGES, Adapter, Changes, LowRank
@@ -98,6 +99,7 @@ class NativeModel:
                 report_widened(name, source, formats)
             packed = changes if merge else changes._replace(terms={})
             weights = Weights(name, description, source, parts, processor, formats, packed, cache)
+            tune(processor, weights.matrices)
             return NativeModel(weights, kept, {} if merge else changes.terms)
 
     def sharing_weights(self, layers: LayerChoice, adapter: Adapter | None) -> "NativeModel":

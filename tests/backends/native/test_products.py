@@ -1,0 +1,106 @@
+"""The matrix product: its integer sums at their limits, and its bits whatever its speed."""
+
+import os
+
+import numpy as np
+import platformdirs
+import pytest
+
+from foretell.backends.native import _core, prefetch
+from foretell.backends.native.model import new_processor
+from foretell.backends.native.weights import pack
+from foretell.checkpoints.gguf.file import Blocks
+from foretell.runtime.models import load_models
+
+import ggufs
+
+K_QUANTS = ["Q4_K", "Q5_K", "Q6_K"]
+WEIGHTS = np.random.default_rng(0).standard_normal((150, 768), np.float32)
+
+
+def times(processor, matrix, inputs):
+    projection = _core.Projection([_core.Linear(matrix, [], None)])
+    return projection.apply(processor, np.ascontiguousarray(inputs, np.float32))
+
+
+def error(blocks, inputs):
+    """Of the worst row, against the `gguf` package's reading of the blocks."""
+    processor, expected = new_processor(1), inputs @ blocks.floats().T.astype(np.float64)
+    wrong = times(processor, pack(processor, blocks, blocks.type), inputs) - expected
+    return max(np.linalg.norm(wrong, axis=1) / np.linalg.norm(expected, axis=1))
+
+
+@pytest.mark.parametrize("kind", K_QUANTS)
+@pytest.mark.parametrize("levels", [0x00, 0xFF])
+def test_the_largest_levels_and_scales_overflow_nothing(instruction_set, kind, levels):
+    data = np.full(ggufs.quantized(WEIGHTS[:1, :256], kind).shape, levels, np.uint8)
+    if kind == "Q6_K":
+        data[0, 192:208], data[0, 208:] = 0x80, np.float16([1]).view(np.uint8)
+    else:
+        data[0, :4], data[0, 4:16] = np.float16([1, 1]).view(np.uint8), 0xFF
+    one_group = np.where(np.arange(256) < 32, 1, 0.01)
+    inputs = np.array([np.ones(256), -np.ones(256), one_group, -one_group])
+    assert error(Blocks(kind, data), inputs) < 0.02
+
+
+@pytest.mark.parametrize("kind", K_QUANTS)
+def test_an_outlier_leaves_the_other_groups_their_precision(instruction_set, kind):
+    """With one scale for the whole block, the error would be 0.14."""
+    weights, inputs = WEIGHTS.copy(), np.random.default_rng(1).standard_normal((4, 768))
+    weights.reshape(-1, 256)[:, :32], inputs[:, ::256] = 0, 60
+    assert error(Blocks(kind, ggufs.quantized(weights, kind)), inputs) < 0.025
+
+
+@pytest.mark.parametrize("kind", [*_core.Ggml.__members__, "q4k", "q6k", "f16", "bf16", "compact"])
+def test_a_row_has_the_same_bits_among_any_rows_threads_and_prefetch(instruction_set, kind):
+    weights = Blocks(kind, ggufs.quantized(WEIGHTS, kind)) if kind.isupper() else WEIGHTS[:, :680]
+    inputs = np.random.default_rng(1).standard_normal((33, 768 if kind.isupper() else 680))
+    inputs[::5, 7], inputs[3] = 50, 0
+    alone, shared = new_processor(1), new_processor(3)
+    matrix = pack(alone, weights, kind)
+    expected = np.concatenate([times(alone, matrix, row[None]) for row in inputs])
+    for rows in range(1, 34):
+        shared.set_prefetch(*prefetch.CHOICES[rows % len(prefetch.CHOICES)])
+        assert np.array_equal(times(shared, matrix, inputs[-rows:]), expected[-rows:])
+
+
+@pytest.fixture
+def trials(monkeypatch, tmp_path):
+    """Counts them. The tiny model is large enough for one, and the last choice is the fastest."""
+    held, fastest, seconds = [], prefetch._fastest, prefetch._seconds_a_byte
+    turns = iter(range(10**6))
+
+    def spy(*arguments):
+        held.append(fastest(*arguments))
+        return held[-1]
+
+    def rigged(*arguments):
+        assert seconds(*arguments) > 0
+        return -(next(turns) % len(prefetch.CHOICES))
+
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / name)
+    monkeypatch.setattr(prefetch, "_fastest", spy)
+    monkeypatch.setattr(prefetch, "_seconds_a_byte", rigged)
+    monkeypatch.setattr(prefetch, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(prefetch, "_TURN_BYTES", 1 << 16)
+    return held
+
+
+def test_the_trial_is_remembered_until_it_is_damaged_or_old(target, trials, tmp_path):
+    def load(threads=1):
+        assert load_models(target, threads=threads).target
+        return len(trials)
+
+    assert [load(), load()] == [1, 1]
+    assert trials == [prefetch.CHOICES[-1]]
+    [file] = (tmp_path / "foretell/prefetch").iterdir()
+    file.write_bytes(b"\xff")
+    assert [load(), load()] == [2, 2]
+    os.utime(file, (0, 0))
+    assert [load(), load(), load(threads=2)] == [3, 3, 4]
+
+
+def test_a_cache_folder_that_cannot_be_written_costs_only_the_trial(target, trials, tmp_path):
+    (tmp_path / "foretell").write_text("a file in the folder's place")
+    assert load_models(target).target
+    assert len(trials) == 1
