@@ -43,12 +43,15 @@ def test_the_largest_levels_and_scales_overflow_nothing(instruction_set, kind, l
     assert error(Blocks(kind, data), inputs) < 0.02
 
 
-@pytest.mark.parametrize("kind", K_QUANTS)
-def test_an_outlier_leaves_the_other_groups_their_precision(instruction_set, kind):
-    """With one scale for the whole block, the error would be 0.14."""
+@pytest.mark.parametrize("format", ["q4k", "q5k", "q6k"])
+def test_an_outlier_leaves_the_other_groups_their_precision(instruction_set, format):
+    """With one scale for the whole block, the error would be 60 / 127 / sqrt(12), or 0.14."""
     weights, inputs = WEIGHTS.copy(), np.random.default_rng(1).standard_normal((4, 768))
     weights.reshape(-1, 256)[:, :32], inputs[:, ::256] = 0, 60
-    assert error(Blocks(kind, ggufs.quantized(weights, kind)), inputs) < 0.025
+    matrix = pack(processor := new_processor(1), weights, format)
+    expected = inputs @ matrix.unpack(processor, range(len(weights))).T
+    wrong = times(processor, matrix, inputs) - expected
+    assert np.linalg.norm(wrong) < 0.015 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("kind", [*_core.Ggml.__members__, "q4k", "q6k", "f16", "bf16", "compact"])
