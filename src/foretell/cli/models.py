@@ -4,7 +4,7 @@ import json
 import textwrap
 from dataclasses import asdict
 
-from foretell.backends.native.families import FAMILIES, MULTIMODAL
+from foretell.architectures.families import FAMILIES, MULTIMODAL
 from foretell.cli.flags import JsonFlag
 from foretell.cli.terminal import print_table
 from foretell.runtime.catalog import cached_models

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from foretell.backends.native.families import HEADS, describe
+from foretell.architectures.families import HEADS, describe
 from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder

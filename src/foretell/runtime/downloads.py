@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from foretell.backends.native.families import describe
+from foretell.architectures.families import describe
 from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from foretell.backends.native import _core
-from foretell.backends.native.description import (
+from foretell.architectures.description import (
     Attention,
     Block,
     DeltaNet,
@@ -14,7 +13,8 @@ from foretell.backends.native.description import (
     Norm,
     Vector,
 )
-from foretell.backends.native.rope import Rope
+from foretell.architectures.rope import Rope
+from foretell.backends.native import _core
 from foretell.backends.native.weights import Weights, pack
 from foretell.checkpoints.adapter import LowRank
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-from foretell.backends.native.description import Description, Linear, Mixture, Part, Table
+from foretell.architectures.description import Description, Linear, Mixture, Part, Table
 from foretell.backends.native.source import WeightSource
 
 log = logging.getLogger("foretell")

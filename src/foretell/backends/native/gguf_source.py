@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foretell.backends.native.description import (
+from foretell.architectures.description import (
     Description,
     Linear,
     Norm,

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from foretell.architectures.description import Attention, Description, Head, Linear, Norm
+from foretell.architectures.head_families import HEAD_FAMILIES, multi_token_prediction
+from foretell.architectures.parts import UnimplementedError
 from foretell.backends.machine import free_memory
 from foretell.backends.native import _core
 from foretell.backends.native.assembly import Assembly
-from foretell.backends.native.description import Attention, Description, Head, Linear, Norm
 from foretell.backends.native.formats import formats_for, log, stored_format
 from foretell.backends.native.head_cache import NativeHeadCache
-from foretell.backends.native.head_families import HEAD_FAMILIES, multi_token_prediction
 from foretell.backends.native.logits import NativeLogits
 from foretell.backends.native.model import NativeModel, open_source
-from foretell.backends.native.parts import UnimplementedError
 from foretell.backends.native.weights import Weights
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint

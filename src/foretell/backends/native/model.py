@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
+from foretell.architectures.description import DeltaNet, Description, Part
+from foretell.architectures.families import describe
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.machine import check_memory, default_threads, free_memory
 from foretell.backends.native import _core
 from foretell.backends.native.assembly import Assembly
-from foretell.backends.native.description import DeltaNet, Description, Part
-from foretell.backends.native.families import describe
 from foretell.backends.native.formats import (
     formats_for,
     memory_needed,

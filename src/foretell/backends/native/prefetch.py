@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 
+from foretell.architectures.description import Linear
 from foretell.backends.native import _core
-from foretell.backends.native.description import Linear
 
 
 class Prefetch(NamedTuple):

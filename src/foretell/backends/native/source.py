@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from foretell.backends.native.description import Description, Linear, Norm, Part, Table, Vector
+from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.names import bare

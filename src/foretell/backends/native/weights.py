@@ -9,8 +9,8 @@ import numpy as np
 from huggingface_hub.utils.tqdm import tqdm
 from numpy.typing import NDArray
 
+from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
 from foretell.backends.native import _core
-from foretell.backends.native.description import Description, Linear, Norm, Part, Table, Vector
 from foretell.backends.native.formats import FLOATS, Formats
 from foretell.backends.native.source import WeightSource
 from foretell.checkpoints.adapter import NO_CHANGES, Changes

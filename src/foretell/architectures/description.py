@@ -7,7 +7,7 @@ source maps them to the tensors of its own file format.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from foretell.backends.native.rope import Rope
+from foretell.architectures.rope import Rope
 
 
 @dataclass(frozen=True)

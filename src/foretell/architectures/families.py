@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from foretell.backends.native import hybrids, mixtures
-from foretell.backends.native.description import (
+from foretell.architectures import hybrids, mixtures
+from foretell.architectures.description import (
     Attention,
     Description,
     FeedForward,
@@ -15,7 +15,7 @@ from foretell.backends.native.description import (
     SideInput,
     Table,
 )
-from foretell.backends.native.parts import FULL, Parts, UnimplementedError
+from foretell.architectures.parts import FULL, Parts, UnimplementedError
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.core.errors import UnsupportedModelError, explained

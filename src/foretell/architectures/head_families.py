@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from foretell.backends.native import _core, hybrids
-from foretell.backends.native.description import (
+from foretell.architectures import hybrids
+from foretell.architectures.description import (
     Attention,
     Description,
     Head,
@@ -12,9 +12,10 @@ from foretell.backends.native.description import (
     Linear,
     Norm,
 )
-from foretell.backends.native.families import FAMILIES, gemma_layer
-from foretell.backends.native.mixtures import qwen_feed_forward
-from foretell.backends.native.parts import FULL, SLIDING, Parts, UnimplementedError
+from foretell.architectures.families import FAMILIES, gemma_layer
+from foretell.architectures.mixtures import qwen_feed_forward
+from foretell.architectures.parts import FULL, SLIDING, Parts, UnimplementedError
+from foretell.backends.native import _core
 from foretell.checkpoints.heads import HeadCheckpoint
 from foretell.core import checks
 

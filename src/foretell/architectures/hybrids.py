@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from foretell.backends.native.description import (
+from foretell.architectures.description import (
     Attention,
     DeltaNet,
     Description,
@@ -14,8 +14,8 @@ from foretell.backends.native.description import (
     ShortConv,
     Vector,
 )
-from foretell.backends.native.mixtures import qwen_feed_forward
-from foretell.backends.native.parts import FULL, Parts, UnimplementedError
+from foretell.architectures.mixtures import qwen_feed_forward
+from foretell.architectures.parts import FULL, Parts, UnimplementedError
 
 _LFM2_WORDS = ("w1", "w3", "w2")
 

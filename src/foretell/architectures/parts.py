@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from foretell.backends.native import rope
-from foretell.backends.native.description import (
+from foretell.architectures import rope
+from foretell.architectures.description import (
     Attention,
     Description,
     FeedForward,

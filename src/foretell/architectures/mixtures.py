@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from foretell.backends.native.description import Description, FeedForward, Layer, Mixture, Vector
-from foretell.backends.native.parts import Parts, UnimplementedError
+from foretell.architectures.description import Description, FeedForward, Layer, Mixture, Vector
+from foretell.architectures.parts import Parts, UnimplementedError
 
 
 def mixtral(model: Parts) -> Description:
