@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from foretell.architectures.rope import Rope
 
+# Taps besides those of layers: the final norm's input, and its output for just the scored rows.
+BEFORE_NORM, SCORED_OUTPUT = -1, -2
+
 
 @dataclass(frozen=True)
 class Slice:

@@ -1,10 +1,14 @@
 """Each kind of trained draft head, as a function from its config to a description."""
 
+import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from foretell.architectures import hybrids
 from foretell.architectures.description import (
+    BEFORE_NORM,
+    SCORED_OUTPUT,
     Attention,
     Description,
     Head,
@@ -15,9 +19,13 @@ from foretell.architectures.description import (
 from foretell.architectures.families import FAMILIES, gemma_layer
 from foretell.architectures.mixtures import qwen_feed_forward
 from foretell.architectures.parts import FULL, SLIDING, Parts, UnimplementedError
-from foretell.backends.native import _core
+from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.heads import HeadCheckpoint
 from foretell.core import checks
+from foretell.core.errors import ForetellError
+
+log = logging.getLogger("foretell")
 
 
 def multi_token_prediction(config: Any, target: Description) -> Head:
@@ -57,7 +65,7 @@ def gemma4_assistant(head: HeadCheckpoint, target: Description) -> Head:
 
     described = Head(
         body=model.decoder(layer, tied=bool(config.tie_word_embeddings)),
-        taps=(_core.SCORED_OUTPUT,),  # so a prompt still skips the layers that share their keys
+        taps=(SCORED_OUTPUT,),  # so a prompt still skips the layers that share their keys
         width=width,
         join=Linear("pre_projection", model.hidden, 2 * width),
         widen=Linear("post_projection", width, model.hidden),
@@ -108,7 +116,7 @@ def eagle3(head: HeadCheckpoint, target: Description) -> Head:
         body=replace(
             body, layers=(first, *others), head=replace(body.head, outputs=outputs), tied=False
         ),
-        taps=tuple(_core.BEFORE_NORM if tap == count else tap for tap in taps),
+        taps=tuple(BEFORE_NORM if tap == count else tap for tap in taps),
         width=settings.get("target_hidden_size") or hidden,
         tap_norms=tap_norms,
         fuse=Linear("fc", hidden, len(taps) * (settings.get("target_hidden_size") or hidden)),
@@ -123,3 +131,51 @@ def eagle3(head: HeadCheckpoint, target: Description) -> Head:
 
 
 HEAD_FAMILIES = {"eagle3": eagle3, "gemma4_assistant": gemma4_assistant}
+
+
+def holds_head(checkpoint: Checkpoint | GgufCheckpoint) -> bool:
+    """Whether a target has a layer for multi-token prediction, of a kind that is implemented."""
+    return (
+        checkpoint.config.model_type.startswith(("qwen3_5", "qwen3_next")) and checkpoint.has_head
+    )
+
+
+def describe_head(checkpoint: Checkpoint | GgufCheckpoint, target: Description, name: str) -> Head:
+    """`name` is the target's. `checkpoint` is the head's own, or that of a target with one."""
+    if not isinstance(checkpoint, HeadCheckpoint):
+        if not holds_head(checkpoint):
+            raise ForetellError(f"{checkpoint.name} holds no head for multi-token prediction")
+        return multi_token_prediction(checkpoint.config.get_text_config(), target)
+    if checkpoint.kind not in HEAD_FAMILIES:
+        raise ForetellError(
+            f"{checkpoint.name} is a {checkpoint.kind} head, which is not implemented"
+        )
+    trained_for = checkpoint.target or "another model"
+    refusal = f"{checkpoint.name} is a head for {trained_for}, not for {name}"
+    has_both = len({bool(mixer.window) for mixer in target.attentions}) == 2
+    if checkpoint.kind == "gemma4_assistant" and not has_both:
+        raise ForetellError(f"{refusal}: it reads the keys and values of a Gemma 4")
+    try:
+        head = HEAD_FAMILIES[checkpoint.kind](checkpoint, target)
+    except UnimplementedError as missing:
+        raise ForetellError(f"{checkpoint.name} uses {missing}, which is not implemented") from None
+    if difference := _difference(head, target):
+        raise ForetellError(f"{refusal}: {difference}")
+    if checkpoint.target and Path(checkpoint.target).name.lower() not in name.lower():
+        log.warning("%s was trained to follow %s, not %s", checkpoint.name, trained_for, name)
+    return head if head.own_output else replace(head, body=replace(head.body, head=target.head))
+
+
+def _difference(head: Head, target: Description) -> str | None:
+    if head.width != target.embeddings.width:
+        return f"it reads hidden states of {head.width} values, not {target.embeddings.width}"
+    if head.body.embeddings.rows != target.head.outputs:
+        return f"it knows {head.body.embeddings.rows} tokens, not {target.head.outputs}"
+    if max(head.taps) > len(target.layers):
+        return f"it reads the layers {list(head.taps)}, and there are {len(target.layers)}"
+    for own in head.body.attentions:
+        lent = own if own.shared_layer is None else target.layers[own.shared_layer].mixer
+        assert isinstance(lent, Attention)
+        if (own.kv_heads, own.head_dim, own.window) != (lent.kv_heads, lent.head_dim, lent.window):
+            return "its attention does not fit the target's keys and values"
+    return None

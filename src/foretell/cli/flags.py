@@ -11,9 +11,9 @@ from typing import Annotated, Any, ClassVar, cast
 from typer import Option
 
 from foretell.api import DEFAULT_MODEL
+from foretell.architectures.loading import find_model
 from foretell.backends.machine import default_threads
 from foretell.checkpoints.folder import Folder
-from foretell.checkpoints.gguf.checkpoint import find_model
 from foretell.cli.terminal import note
 from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained

@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub
 
 from foretell.architectures.families import HEADS, describe
+from foretell.architectures.loading import open_gguf
 from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
@@ -53,7 +54,7 @@ def _gguf_entry(name: str, first: Path) -> CachedModel:
     paths = [first.with_name(file) for file in places.parts_of(first.name)]
     size = sum(path.stat().st_size for path in paths if path.exists())
     try:
-        checkpoint = GgufCheckpoint(name, paths)
+        checkpoint = open_gguf(name, paths)
         return CachedModel(name, checkpoint.config.model_type, size, "native", _draft(checkpoint))
     except ForetellError as error:
         return CachedModel(name, "-", size, f"none: {error}", "-")

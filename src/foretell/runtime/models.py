@@ -9,15 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from foretell.architectures.head_families import holds_head
+from foretell.architectures.loading import find_model
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.machine import return_freed_memory
-from foretell.backends.native.head import NativeHead, holds_head
+from foretell.backends.native.head import NativeHead
 from foretell.backends.native.model import NativeModel, Processor, new_processor
 from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.draft_record import DraftRecord
 from foretell.checkpoints.folder import Folder
-from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint, find_model
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.gguf.ollama import NO_MODELFILE
 from foretell.checkpoints.heads import HeadCheckpoint, head_kind, refuse_head
 from foretell.core import checks

@@ -8,8 +8,8 @@ from transformers.pytorch_utils import Conv1D
 
 import foretell
 from foretell import DraftModel, ForetellError
+from foretell.architectures import families
 from foretell.backends.layers import LayerChoice
-from foretell.backends.native import families
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
 from foretell.runtime.models import load_models

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 
 from foretell.architectures.description import Description, Linear, Mixture, Part, Table
-from foretell.backends.native.source import WeightSource
+from foretell.architectures.source import WeightSource
 
 log = logging.getLogger("foretell")
 

@@ -1,26 +1,23 @@
 """A trained draft head behind the Model protocol."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 
-from foretell.architectures.description import Attention, Description, Head, Linear, Norm
-from foretell.architectures.head_families import HEAD_FAMILIES, multi_token_prediction
-from foretell.architectures.parts import UnimplementedError
+from foretell.architectures.description import Linear, Norm
+from foretell.architectures.head_families import describe_head
+from foretell.architectures.loading import open_source
 from foretell.backends.machine import free_memory
 from foretell.backends.native import _core
 from foretell.backends.native.assembly import Assembly
-from foretell.backends.native.formats import formats_for, log, stored_format
+from foretell.backends.native.formats import formats_for, stored_format
 from foretell.backends.native.head_cache import NativeHeadCache
 from foretell.backends.native.logits import NativeLogits
-from foretell.backends.native.model import NativeModel, open_source
+from foretell.backends.native.model import NativeModel
 from foretell.backends.native.weights import Weights
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
-from foretell.checkpoints.heads import HeadCheckpoint
 from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Logits, Step
 from foretell.core.sampling import Floats, Ids
@@ -35,7 +32,9 @@ class NativeHead:
     ) -> None:
         """`checkpoint` is the head's own, or that of a target that holds one."""
         with explained(f"cannot load {checkpoint.name} as a draft head"):
-            self._head = head = _describe(checkpoint, target.weights)
+            self._head = head = describe_head(
+                checkpoint, target.weights.description, target.weights.name
+            )
             parts = head.parts()
             source = open_source(checkpoint, head.body, parts)
             format = format or stored_format(source, parts)
@@ -145,53 +144,3 @@ class NativeHead:
         squares = np.square(rows).mean(-1, keepdims=True)
         normed: Floats = rows / np.sqrt(squares + norm.epsilon) * self._weights.vectors[norm]
         return normed
-
-
-def holds_head(checkpoint: Checkpoint | GgufCheckpoint) -> bool:
-    """Whether a target has a layer for multi-token prediction, of a kind that is implemented."""
-    return (
-        checkpoint.config.model_type.startswith(("qwen3_5", "qwen3_next")) and checkpoint.has_head
-    )
-
-
-def _describe(checkpoint: Checkpoint | GgufCheckpoint, target: Weights) -> Head:
-    described = target.description
-    if not isinstance(checkpoint, HeadCheckpoint):
-        if not holds_head(checkpoint):
-            raise ForetellError(f"{checkpoint.name} holds no head for multi-token prediction")
-        return multi_token_prediction(checkpoint.config.get_text_config(), described)
-    if checkpoint.kind not in HEAD_FAMILIES:
-        raise ForetellError(
-            f"{checkpoint.name} is a {checkpoint.kind} head, which is not implemented"
-        )
-    trained_for = checkpoint.target or "another model"
-    refusal = f"{checkpoint.name} is a head for {trained_for}, not for {target.name}"
-    has_both = len({bool(mixer.window) for mixer in described.attentions}) == 2
-    if checkpoint.kind == "gemma4_assistant" and not has_both:
-        raise ForetellError(f"{refusal}: it reads the keys and values of a Gemma 4")
-    try:
-        head = HEAD_FAMILIES[checkpoint.kind](checkpoint, described)
-    except UnimplementedError as missing:
-        raise ForetellError(f"{checkpoint.name} uses {missing}, which is not implemented") from None
-    if difference := _difference(head, described):
-        raise ForetellError(f"{refusal}: {difference}")
-    if checkpoint.target and Path(checkpoint.target).name.lower() not in target.name.lower():
-        log.warning(
-            "%s was trained to follow %s, not %s", checkpoint.name, trained_for, target.name
-        )
-    return head if head.own_output else replace(head, body=replace(head.body, head=described.head))
-
-
-def _difference(head: Head, target: Description) -> str | None:
-    if head.width != target.embeddings.width:
-        return f"it reads hidden states of {head.width} values, not {target.embeddings.width}"
-    if head.body.embeddings.rows != target.head.outputs:
-        return f"it knows {head.body.embeddings.rows} tokens, not {target.head.outputs}"
-    if max(head.taps) > len(target.layers):
-        return f"it reads the layers {list(head.taps)}, and there are {len(target.layers)}"
-    for own in head.body.attentions:
-        lent = own if own.shared_layer is None else target.layers[own.shared_layer].mixer
-        assert isinstance(lent, Attention)
-        if (own.kv_heads, own.head_dim, own.window) != (lent.kv_heads, lent.head_dim, lent.window):
-            return "its attention does not fit the target's keys and values"
-    return None

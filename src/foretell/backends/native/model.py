@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from foretell.architectures.description import DeltaNet, Description, Part
+from foretell.architectures.description import DeltaNet, Description
 from foretell.architectures.families import describe
+from foretell.architectures.loading import open_source
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.machine import check_memory, default_threads, free_memory
 from foretell.backends.native import _core
@@ -16,10 +17,8 @@ from foretell.backends.native.formats import (
     report_widened,
     stored_format,
 )
-from foretell.backends.native.gguf_source import GgufSource
 from foretell.backends.native.logits import NativeLogits
 from foretell.backends.native.prefetch import tune
-from foretell.backends.native.source import SafetensorsSource, WeightSource
 from foretell.backends.native.weights import Weights, shared_table
 from foretell.checkpoints.adapter import NO_CHANGES, Adapter, Changes, LowRank
 from foretell.checkpoints.checkpoint import Checkpoint
@@ -38,14 +37,6 @@ def new_processor(threads: int | None = None) -> Processor:
     checks.one_of("FORETELL_ISA, on this processor,", chosen, available)
     with explained("cannot start the threads"):
         return Processor(chosen, threads or default_threads())
-
-
-def open_source(
-    checkpoint: Checkpoint | GgufCheckpoint, description: Description, parts: list[Part]
-) -> WeightSource:
-    if isinstance(checkpoint, Checkpoint):
-        return SafetensorsSource(checkpoint, description, parts)
-    return GgufSource(checkpoint, description, parts)
 
 
 class NativeModel:

@@ -10,9 +10,9 @@ from huggingface_hub.utils.tqdm import tqdm
 from numpy.typing import NDArray
 
 from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
+from foretell.architectures.source import WeightSource
 from foretell.backends.native import _core
 from foretell.backends.native.formats import FLOATS, Formats
-from foretell.backends.native.source import WeightSource
 from foretell.checkpoints.adapter import NO_CHANGES, Changes
 from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.tensors import check_finite

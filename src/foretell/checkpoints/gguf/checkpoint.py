@@ -1,13 +1,12 @@
 """A model in one GGUF file or several."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from foretell.checkpoints.checkpoint import read_config
-from foretell.checkpoints.folder import Folder, digest_of
-from foretell.checkpoints.gguf import file, ollama, places
+from foretell.checkpoints.folder import digest_of
+from foretell.checkpoints.gguf import file
 from foretell.checkpoints.gguf.configs import ARCHITECTURES, Fields, config_of
 from foretell.checkpoints.gguf.ollama import NO_MODELFILE, Modelfile
 from foretell.checkpoints.gguf.tokens import Tokens
@@ -113,14 +112,3 @@ class GgufCheckpoint:
                     f"{self.name} has NVFP4 matrices with scales of their own, such as {scale}, "
                     "which are not implemented; use another quantization"
                 )
-
-
-def find_model(
-    name: str | os.PathLike[str], revision: str | None = None
-) -> Folder | GgufCheckpoint:
-    name = os.fspath(name)
-    if name.startswith(ollama.PREFIX) and not os.path.exists(name):
-        stored = ollama.find(name)
-        return GgufCheckpoint(name, [stored.file], stored.modelfile)
-    paths = places.locate(name, revision)
-    return GgufCheckpoint(name, paths) if paths else Folder.find(name, revision)

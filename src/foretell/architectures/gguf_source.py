@@ -15,7 +15,7 @@ from foretell.architectures.description import (
     Table,
     Vector,
 )
-from foretell.backends.native.source import stacked_shape, unstacked
+from foretell.architectures.source import stacked_shape, unstacked
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.gguf.configs import PERMUTED
 from foretell.checkpoints.gguf.file import FLOATS, Blocks, Tensor
