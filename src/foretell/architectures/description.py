@@ -59,7 +59,7 @@ class Vector:
     """Any other small tensor."""
 
     name: str  # of the tensor, not of a module
-    shape: tuple[int, ...] = (1,)
+    shape: tuple[int, ...]
     logarithmic: bool = False  # transformers stores log(-value)
 
 
@@ -245,17 +245,7 @@ class Head:
     best_clusters: int = 0
 
     def parts(self) -> list[Part]:
-        borrowed = {
-            self.body.embeddings: not self.own_embeddings,
-            self.body.head: not self.own_output,
-        }
+        borrowed: list[Part] = [] if self.own_embeddings else [self.body.embeddings]
+        borrowed += [] if self.own_output else [self.body.head]
         own = [value for value in vars(self).values() if isinstance(value, Linear | Norm)]
-        return [
-            *(
-                p
-                for p in self.body.parts()
-                if not (isinstance(p, Linear | Table) and borrowed.get(p))
-            ),
-            *self.tap_norms,
-            *own,
-        ]
+        return [*(p for p in self.body.parts() if p not in borrowed), *self.tap_norms, *own]

@@ -1,42 +1,20 @@
 """A description's weights, from a GGUF file."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foretell.architectures.description import (
-    Description,
-    Linear,
-    Norm,
-    Part,
-    Slice,
-    Table,
-    Vector,
-)
-from foretell.architectures.source import stacked_shape, unstacked
+from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
+from foretell.architectures.families import GGUF_FAMILIES
+from foretell.architectures.source import shapes, stacked_shape, unstacked
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
-from foretell.checkpoints.gguf.configs import PERMUTED
 from foretell.checkpoints.gguf.file import FLOATS, Blocks, Tensor
 from foretell.checkpoints.tensors import check_finite
 from foretell.core.errors import ForetellError
 from foretell.core.sampling import Floats
-
-# The tensors that the converter names in ways of its own, by the ends of their names.
-_RENAMED = {
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-    "feed_forward.expert_bias": "exp_probs_b.bias",
-    "router.scale": "ffn_gate_inp.scale",
-    "router.per_expert_scale": "ffn_down_exps.scale",
-}
-_HEAD = {
-    "mtp.fc": "eh_proj",
-    "mtp.pre_fc_norm_embedding": "enorm",
-    "mtp.pre_fc_norm_hidden": "hnorm",
-    "mtp.norm": "shared_head_norm",
-}
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -51,7 +29,10 @@ class GgufSource:
     ) -> None:
         import gguf
 
-        own = next(k for k, v in gguf.MODEL_ARCH_NAMES.items() if v == checkpoint.architecture)
+        family = GGUF_FAMILIES[checkpoint.architecture]
+        known = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+        own = known.get(checkpoint.architecture, gguf.MODEL_ARCH.LLAMA)  # it may lack a new one
+        self._names = family.gguf_names
         self.tied = description.tied
         self._layers = checkpoint.config.num_hidden_layers  # a draft head's layer follows them
         self._map = gguf.get_tensor_name_map(own, self._layers + 1)
@@ -59,7 +40,7 @@ class GgufSource:
         self._head = description.head
         self._head_dims = {
             part: mixer.head_dim
-            for mixer in (description.attentions if checkpoint.architecture in PERMUTED else ())
+            for mixer in (description.attentions if family.permuted else ())
             for part in mixer.inputs[:2]
         }
         for name, shape in (item for part in parts for item in self._shapes(part).items()):
@@ -113,23 +94,28 @@ class GgufSource:
 
     def _shapes(self, part: Part) -> dict[str, tuple[int, ...]]:
         """The tensors in which the file stores a part, its weights first."""
+        if isinstance(part, Linear) and part.expert:
+            block = self._place(part)[0]
+            paired = f"{block}ffn_gate_up_exps.weight" in self._checkpoint.tensors
+            role = "gate_up" if paired and part.expert.role != "down" else part.expert.role
+            return {f"{block}ffn_{role}_exps.weight": stacked_shape(part, paired=paired)}
+        name = self._name(part)
+        return shapes(replace(part, transposed=False) if isinstance(part, Linear) else part, name)
+
+    def _name(self, part: Part) -> str:
+        block, within = self._place(part)
+        if within in self._names:
+            return block + self._names[within]
+        if self.tied and part == self._head:
+            return "token_embd"
         own = str(part.name).replace("mtp.layers.0.", f"model.layers.{self._layers}.")
-        block = "".join(f"blk.{layer}." for layer in re.findall(r"layers\.(\d+)", own))
-        name = "token_embd" if self.tied and part == self._head else self._map.get_name(own) or own
-        name = f"blk.{self._layers}.nextn.{_HEAD[own]}" if own in _HEAD else name
-        weight, bias = f"{name}.weight", f"{name}.bias"
-        match part:
-            case Linear(expert=Slice(role=role)):
-                paired = f"{block}ffn_gate_up_exps.weight" in self._checkpoint.tensors
-                role = "gate_up" if paired and role != "down" else role
-                return {f"{block}ffn_{role}_exps.weight": stacked_shape(part, paired=paired)}
-            case Linear(_, outputs, inputs):
-                return {weight: (outputs, inputs)} | ({bias: (outputs,)} if part.bias else {})
-            case Norm(_, size):
-                return dict.fromkeys([weight, bias] if part.centered else [weight], (size,))
-            case Table(_, rows, width):
-                return {weight: (rows, width)}
-            case Vector(_, shape):
-                renamed = next((block + v for k, v in _RENAMED.items() if own.endswith(k)), None)
-                usual = weight if name != own else self._map.get_name(own, (".weight", ".bias"))
-                return {renamed or usual or own: shape}
+        if isinstance(part, Vector) and own in self._map:  # which GGUF holds as a module's weights
+            return f"{self._map[own]}.weight"
+        return self._map.get_name(own, (".weight", ".bias")) or own
+
+    def _place(self, part: Part) -> tuple[str, str]:
+        """Its block in the file, and its name within its layer."""
+        layer = re.match(r"\w+\.\w+\.(\d+)\.(.+)", name := str(part.name))
+        if name.startswith("mtp."):
+            return f"blk.{self._layers}.", layer[2] if layer else name
+        return (f"blk.{layer[1]}.", layer[2]) if layer else ("", name)

@@ -3,9 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from foretell.architectures import hybrids
 from foretell.architectures.description import (
     BEFORE_NORM,
     SCORED_OUTPUT,
@@ -16,33 +14,16 @@ from foretell.architectures.description import (
     Linear,
     Norm,
 )
-from foretell.architectures.families import FAMILIES, gemma_layer
-from foretell.architectures.mixtures import qwen_feed_forward
-from foretell.architectures.parts import FULL, SLIDING, Parts, UnimplementedError
+from foretell.architectures.families import FAMILIES, gemma, text_config
+from foretell.architectures.parts import Parts, UnimplementedError
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
+from foretell.checkpoints.gguf.configs import FULL, SLIDING
 from foretell.checkpoints.heads import HeadCheckpoint
 from foretell.core import checks
 from foretell.core.errors import ForetellError
 
 log = logging.getLogger("foretell")
-
-
-def multi_token_prediction(config: Any, target: Description) -> Head:
-    """The layer that Qwen3.5 and Qwen3-Next checkpoints hold under `mtp`."""
-    model, hidden = Parts(config, norm_offset=1.0, prefix="mtp"), config.hidden_size
-    at = replace(model, prefix="mtp.layers.0", index=len(target.layers))
-    mixer = replace(hybrids.gated_attention(at), rope=target.attentions[-1].rope)
-    layer = Layer(mixer, at.mlp() if config.model_type == "qwen3_5_text" else qwen_feed_forward(at))
-    return Head(
-        body=replace(target, layers=(layer,), norm=model.norm("norm"), tied=False),
-        taps=(len(target.layers),),
-        width=hidden,
-        embedding_norm=model.norm("pre_fc_norm_embedding"),
-        state_norm=model.norm("pre_fc_norm_hidden"),
-        join=model.linear("fc", hidden, 2 * hidden),
-        own_output=False,
-    )
 
 
 def gemma4_assistant(head: HeadCheckpoint, target: Description) -> Head:
@@ -56,12 +37,10 @@ def gemma4_assistant(head: HeadCheckpoint, target: Description) -> Head:
     }
 
     def layer(at: Parts) -> Layer:
-        norm = at.qk_norms()["query_norm"]
-        usual = gemma_layer(
-            at, score_scale=1.0, query_norm=norm, shared_layer=owners[at.layer_type]
-        )
+        norm, owner = at.qk_norms()["query_norm"], owners[at.layer_type()]
+        usual = gemma.layer(at, score_scale=1.0, query_norm=norm, shared_layer=owner)
         mixer = replace(usual.mixer, inputs=usual.mixer.inputs[:1])
-        return replace(usual, mixer=mixer, scale=at.vector("layer_scalar"))
+        return replace(usual, mixer=mixer, scale=at.vector("layer_scalar", 1))
 
     described = Head(
         body=model.decoder(layer, tied=bool(config.tie_word_embeddings)),
@@ -72,11 +51,10 @@ def gemma4_assistant(head: HeadCheckpoint, target: Description) -> Head:
     )
     if not config.use_ordered_embeddings:
         return described
+    count = config.num_centroids
     return replace(
         described,
-        clusters=Linear(
-            "masked_embedding.centroids", config.num_centroids, model.hidden, precise=True
-        ),
+        clusters=Linear("masked_embedding.centroids", count, model.hidden, precise=True),
         cluster_tokens="masked_embedding.token_ordering",
         best_clusters=config.centroid_intermediate_top_k,
     )
@@ -88,45 +66,40 @@ def eagle3(head: HeadCheckpoint, target: Description) -> Head:
     if config.model_type not in ("llama", "qwen3"):
         raise UnimplementedError(f"EAGLE-3 with {config.model_type} layers")
     model = Parts(config)
-    body, hidden = FAMILIES[config.model_type](model), model.hidden
+    body, hidden = FAMILIES[config.model_type].decoders[config.model_type](model), model.hidden
     at, is_original = model.of_layer(0), head.holds("midlayer.hidden_norm.weight")
+    first, *others = body.layers
     if is_original:
         at = replace(at, prefix="midlayer")
         norms = at.qk_norms() if config.model_type == "qwen3" else {}
-        body = replace(
-            body, layers=(Layer(at.attention(bias=config.attention_bias, **norms), at.mlp()),)
-        )
-    first, *others = body.layers
+        first, others = Layer(at.attention(bias=config.attention_bias, **norms), at.mlp()), []
     doubled = tuple(replace(each, inputs=2 * hidden) for each in first.mixer.inputs)
     first = replace(first, mixer=replace(first.mixer, before=None, inputs=doubled))
 
     # SpecForge and Model Optimizer name the layers that the states come out of.
     nested = (settings.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids") or ()
     taps = settings.get("eagle_aux_hidden_state_layer_ids") or [layer + 1 for layer in nested]
-    taps = [
-        checks.integer("each tapped layer", tap, 0) for tap in taps or [2, count // 2, count - 3]
-    ]
+    taps = [checks.integer("each tapped layer", t, 0) for t in taps or [2, count // 2, count - 3]]
     tap_norms: tuple[Norm, ...] = ()
     if settings.get("norm_before_fc"):
         tap_norms = (model.norm("input_norm", len(taps) * hidden),)
     elif settings.get("fc_norm"):
         tap_norms = tuple(model.norm(f"fc_norm.{index}") for index in range(len(taps)))
-    outputs = settings.get("draft_vocab_size") or body.head.outputs
+    output = replace(body.head, outputs=settings.get("draft_vocab_size") or body.head.outputs)
+    width = settings.get("target_hidden_size") or hidden
     return Head(
-        body=replace(
-            body, layers=(first, *others), head=replace(body.head, outputs=outputs), tied=False
-        ),
+        body=replace(body, layers=(first, *others), head=output, tied=False),
         taps=tuple(BEFORE_NORM if tap == count else tap for tap in taps),
-        width=settings.get("target_hidden_size") or hidden,
+        width=width,
         tap_norms=tap_norms,
-        fuse=Linear("fc", hidden, len(taps) * (settings.get("target_hidden_size") or hidden)),
+        fuse=Linear("fc", hidden, len(taps) * width),
         embedding_norm=at.norm("input_layernorm"),
         state_norm=at.norm("hidden_norm"),
         normed_residual=bool(settings.get("norm_before_residual")),
         normed_output=bool(settings.get("norm_output")),
         own_embeddings=head.holds("embed_tokens.weight"),
-        own_output=head.holds("lm_head.weight") or outputs != body.head.outputs,
-        token_offsets="d2t" if outputs != body.head.outputs else None,
+        own_output=head.holds("lm_head.weight") or output != body.head,
+        token_offsets="d2t" if output != body.head else None,
     )
 
 
@@ -135,28 +108,26 @@ HEAD_FAMILIES = {"eagle3": eagle3, "gemma4_assistant": gemma4_assistant}
 
 def holds_head(checkpoint: Checkpoint | GgufCheckpoint) -> bool:
     """Whether a target has a layer for multi-token prediction, of a kind that is implemented."""
-    return (
-        checkpoint.config.model_type.startswith(("qwen3_5", "qwen3_next")) and checkpoint.has_head
-    )
+    family = FAMILIES.get(text_config(checkpoint.config).model_type)
+    return bool(family and family.own_head and checkpoint.has_head)
 
 
 def describe_head(checkpoint: Checkpoint | GgufCheckpoint, target: Description, name: str) -> Head:
     """`name` is the target's. `checkpoint` is the head's own, or that of a target with one."""
     if not isinstance(checkpoint, HeadCheckpoint):
-        if not holds_head(checkpoint):
+        config = text_config(checkpoint.config)
+        if not (own_head := FAMILIES[config.model_type].own_head) or not checkpoint.has_head:
             raise ForetellError(f"{checkpoint.name} holds no head for multi-token prediction")
-        return multi_token_prediction(checkpoint.config.get_text_config(), target)
-    if checkpoint.kind not in HEAD_FAMILIES:
-        raise ForetellError(
-            f"{checkpoint.name} is a {checkpoint.kind} head, which is not implemented"
-        )
+        return own_head(Parts(config), target)
+    if (kind := checkpoint.kind) not in HEAD_FAMILIES:
+        raise ForetellError(f"{checkpoint.name} is a {kind} head, which is not implemented")
     trained_for = checkpoint.target or "another model"
     refusal = f"{checkpoint.name} is a head for {trained_for}, not for {name}"
     has_both = len({bool(mixer.window) for mixer in target.attentions}) == 2
-    if checkpoint.kind == "gemma4_assistant" and not has_both:
+    if kind == "gemma4_assistant" and not has_both:
         raise ForetellError(f"{refusal}: it reads the keys and values of a Gemma 4")
     try:
-        head = HEAD_FAMILIES[checkpoint.kind](checkpoint, target)
+        head = HEAD_FAMILIES[kind](checkpoint, target)
     except UnimplementedError as missing:
         raise ForetellError(f"{checkpoint.name} uses {missing}, which is not implemented") from None
     if difference := _difference(head, target):

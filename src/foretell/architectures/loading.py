@@ -1,16 +1,17 @@
 """From a name to a checkpoint, and from a checkpoint to its weights, for any back end."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from foretell.architectures.description import Description, Part
+from foretell.architectures.families import GGUF_FAMILIES
 from foretell.architectures.gguf_source import GgufSource
 from foretell.architectures.source import SafetensorsSource, WeightSource
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf import ollama, places
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
+from foretell.checkpoints.gguf.ollama import NO_MODELFILE, Modelfile
 
 
 def find_model(
@@ -19,13 +20,14 @@ def find_model(
     name = os.fspath(name)
     if name.startswith(ollama.PREFIX) and not os.path.exists(name):
         stored = ollama.find(name)
-        return GgufCheckpoint(name, [stored.file], stored.modelfile)
+        return open_gguf(name, [stored.file], stored.modelfile)
     paths = places.locate(name, revision)
     return open_gguf(name, paths) if paths else Folder.find(name, revision)
 
 
-def open_gguf(name: str, paths: Sequence[Path]) -> GgufCheckpoint:
-    return GgufCheckpoint(name, paths)
+def open_gguf(name: str, paths: list[Path], modelfile: Modelfile = NO_MODELFILE) -> GgufCheckpoint:
+    configs = {each: family.gguf_configs[each] for each, family in GGUF_FAMILIES.items()}
+    return GgufCheckpoint(name, paths, configs, modelfile)
 
 
 def open_source(

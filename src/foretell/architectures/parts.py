@@ -1,7 +1,7 @@
 """The parts that Llama has, sized by a config. A family says only where it differs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from foretell.architectures.description import (
     Attention,
     Description,
     FeedForward,
+    Head,
     Layer,
     Linear,
     Mixture,
@@ -19,10 +20,10 @@ from foretell.architectures.description import (
     Table,
     Vector,
 )
+from foretell.checkpoints.gguf.configs import FULL, SLIDING, Config, Fields
 from foretell.core import checks
 
-FULL, SLIDING = "full_attention", "sliding_attention"
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _MOST_LAYERS = _MOST_EXPERTS = 4096
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], "silu"),
@@ -46,9 +47,12 @@ class Parts:
     prefix: str = "model"
     index: int = 0
 
+    def within(self, module: str) -> "Parts":
+        return replace(self, prefix=f"{self.prefix}.{module}") if module else self
+
     def of_layer(self, index: int, stack: str = "layers") -> "Parts":
         config = self.config.per_layer_config[index]
-        return replace(self, config=config, prefix=f"{self.prefix}.{stack}.{index}", index=index)
+        return replace(self.within(f"{stack}.{index}"), config=config, index=index)
 
     def size(self, field: str, default: int | None = None, most: int = 2**30) -> int:
         value = getattr(self.config, field, None)
@@ -71,16 +75,16 @@ class Parts:
     def head_dim(self) -> int:
         return self.size("head_dim", self.hidden // self.heads)
 
-    @property
-    def layer_type(self) -> str:
+    def layer_type(self, other: str = SLIDING) -> str:
+        """Full attention, or the one `other` kind that the family has."""
         kind: str = self.config.layer_types[self.index]
-        if kind not in (FULL, SLIDING):
+        if kind not in (FULL, other):
             raise UnimplementedError(f"layer_types={kind}")
         return kind
 
     def window(self) -> int:
         """For a family whose `layer_types` say which layers slide."""
-        return self.size("sliding_window") if self.layer_type == SLIDING else 0
+        return self.size("sliding_window") if self.layer_type() == SLIDING else 0
 
     def uniform_window(self) -> int:
         """For a family in which every layer slides, or none."""
@@ -96,7 +100,7 @@ class Parts:
         """`partial` is for a family that can rotate only the start of each head."""
         parameters: Mapping[str, Any] = self.config.rope_parameters
         if "rope_type" not in parameters:
-            parameters = parameters[self.layer_type]
+            parameters = parameters[self.layer_type()]
         kind, share = parameters["rope_type"], parameters.get("partial_rotary_factor", 1)
         if kind not in rope.KINDS:
             raise UnimplementedError(f"rope_type={kind}")
@@ -109,8 +113,8 @@ class Parts:
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         return Linear(f"{self.prefix}.{name}", outputs, inputs, bool(bias))
 
-    def vector(self, name: str) -> Vector:
-        return Vector(f"{self.prefix}.{name}")
+    def vector(self, name: str, *shape: int) -> Vector:
+        return Vector(f"{self.prefix}.{name}", shape)
 
     def norm(self, name: str | None, size: int | None = None) -> Norm:
         path = name and f"{self.prefix}.{name}"
@@ -149,68 +153,55 @@ class Parts:
         }
 
     def mlp(
-        self, *, bias: bool = False, act: str = "hidden_act", widen: int = 1, **changes: Any
+        self,
+        module: str = "mlp",
+        inner: int | None = None,
+        *,
+        words: Sequence[str] = _PROJECTIONS,  # the names of the gate, up and down projections
+        act: str | None = "hidden_act",  # the config's field for the activation; None is SiLU
+        bias: bool = False,
+        **changes: Any,
     ) -> FeedForward:
-        """`act` is the config's field for the activation."""
-        hidden, inner = self.hidden, self.size("intermediate_size") * widen
+        at, inner = self.within(module), inner or self.size("intermediate_size")
         usual = FeedForward(
             before=self.norm("post_attention_layernorm"),
-            inputs=tuple(self.linear(f"mlp.{n}_proj", inner, hidden, bias) for n in ("gate", "up")),
-            output=self.linear("mlp.down_proj", hidden, inner, bias),
-            activation=self.activation(act),
+            inputs=tuple(at.linear(word, inner, self.hidden, bias) for word in words[:2]),
+            output=at.linear(words[2], self.hidden, inner, bias),
+            activation=self.activation(act) if act else "silu",
         )
         return replace(usual, **changes)
 
-    def gated_mlp(
-        self, name: str, inner: int, words: Sequence[str] = PROJECTIONS, act: str = "hidden_act"
-    ) -> FeedForward:
-        """With no norm. `words` name the gate, up and down projections within the module `name`."""
-        gate, up, down = (f"{name}.{word}" for word in words)
-        return FeedForward(
-            before=None,
-            inputs=tuple(self.linear(each, inner, self.hidden) for each in (gate, up)),
-            output=self.linear(down, self.hidden, inner),
-            activation=self.activation(act) if act else "silu",
-        )
-
     def mixture(
         self,
-        name: str,
-        router: str,
-        count: int,
-        inner: int,
+        module: str = "mlp",
+        router: str = "gate",
+        count: str = "num_experts",  # these three are fields of the config
+        inner: str = "moe_intermediate_size",
+        active: str = "num_experts_per_tok",
         *,
-        words: Sequence[str] = PROJECTIONS,
-        stacks: Sequence[str] = (),
-        act: str = "hidden_act",
+        words: Sequence[str] = _PROJECTIONS,
+        stacks: Sequence[str] = ("experts.gate_up_proj", "experts.down_proj"),  # if not one by one
+        act: str | None = "hidden_act",
         **changes: Any,
     ) -> Mixture:
-        """`name` is the experts' module. `stacks` are the tensors of all gates and ups, and of all
-        downs, if they have unusual names."""
-        upper, lower = (
-            f"{self.prefix}.{each}"
-            for each in stacks or (f"{name}.gate_up_proj", f"{name}.down_proj")
-        )
+        at, total = self.within(module), self.size(count, most=_MOST_EXPERTS)
+
+        def stacked(part: Linear, index: int, role: str) -> Linear:
+            stack = f"{at.prefix}.{stacks[role == 'down']}"
+            return replace(part, expert=Slice(stack, index, total, role))
 
         def expert(index: int) -> FeedForward:
-            own = self.gated_mlp(f"{name}.{index}", inner, words, act)
-            gate, up, down = (
-                replace(part, expert=Slice(lower if role == "down" else upper, index, count, role))
-                for part, role in zip(
-                    (*own.inputs, own.output), ("gate", "up", "down"), strict=True
-                )
-            )
-            return replace(own, inputs=(gate, up), output=down)
+            own = at.mlp(f"experts.{index}", self.size(inner), words=words, act=act, before=None)
+            inputs = stacked(own.inputs[0], index, "gate"), stacked(own.inputs[1], index, "up")
+            return replace(own, inputs=inputs, output=stacked(own.output, index, "down"))
 
-        return Mixture(
-            before=changes.pop("before", None) or self.norm("post_attention_layernorm"),
-            router=replace(self.linear(router, count, self.hidden), precise=True),
-            experts=tuple(
-                map(expert, range(checks.integer("the experts", count, 1, _MOST_EXPERTS)))
-            ),
-            active=changes.pop("active", None) or self.size("num_experts_per_tok"),
-            **changes,
+        usual = Mixture(
+            before=self.norm("post_attention_layernorm"),
+            router=replace(at.linear(router, total, self.hidden), precise=True),
+            experts=tuple(map(expert, range(total))),
+            active=self.size(active),
         )
+        return replace(usual, **changes)
 
     def decoder(
         self, layer: Callable[["Parts"], Layer], embedding_scale: float = 1.0, **changes: Any
@@ -228,3 +219,15 @@ class Parts:
             context=max(contexts, default=self.size("max_position_embeddings")),
         )
         return replace(usual, **changes)
+
+
+@dataclass(frozen=True)
+class Family:
+    decoders: Mapping[str, Callable[[Parts], Description]]  # by `model_type`
+    gguf_configs: Mapping[str, Callable[[Fields], Config]]  # by `general.architecture`
+    # A part's name in GGUF by its own, both within a layer. The `gguf` package knows the rest.
+    gguf_names: Mapping[str, str] = field(default_factory=dict)
+    permuted: bool = False  # GGUF interleaves the two halves of each head of queries and keys
+    multimodal: tuple[str, ...] = ()  # model types that run as the text model within them
+    per_layer: tuple[str, ...] = ()  # fields of the config that may differ between layers
+    own_head: Callable[[Parts, Description], Head] | None = None  # that a checkpoint may hold

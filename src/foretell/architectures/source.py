@@ -35,9 +35,9 @@ class WeightSource(Protocol):
     def bias(self, part: Linear | Norm) -> Floats: ...
 
 
-def _shapes(part: Part) -> dict[str, tuple[int, ...]]:
-    """The tensors in which transformers stores a part, its weights first."""
-    weight, bias = f"{part.name}.weight", f"{part.name}.bias"
+def shapes(part: Part, name: str) -> dict[str, tuple[int, ...]]:
+    """The tensors that hold a part under that name, its weights first."""
+    weight, bias = f"{name}.weight", f"{name}.bias"
     match part:
         case Linear(_, outputs, inputs):
             shape = (inputs, outputs) if part.transposed else (outputs, inputs)
@@ -46,7 +46,7 @@ def _shapes(part: Part) -> dict[str, tuple[int, ...]]:
             return dict.fromkeys([weight, bias] if part.centered else [weight], (size,))
         case Table(_, rows, width):
             return {weight: (rows, width)}
-        case Vector(name, shape):
+        case Vector(_, shape):
             return {name: shape}
 
 
@@ -104,9 +104,9 @@ class SafetensorsSource:
         stored = self._tensors.read_floats(self._name(part, 0))
         if isinstance(part, Vector) and part.logarithmic:
             return -np.exp(stored)
-        return (
-            stored + np.float32(part.offset) if isinstance(part, Norm) and part.offset else stored
-        )
+        if isinstance(part, Norm) and part.offset:
+            return stored + np.float32(part.offset)
+        return stored
 
     def bias(self, part: Linear | Norm) -> Floats:
         return self._tensors.read_floats(self._name(part, 1))
@@ -117,4 +117,4 @@ class SafetensorsSource:
     def _shapes(self, part: Part) -> dict[str, tuple[int, ...]]:
         if isinstance(part, Linear) and part.expert and bare(part.expert.stack) in self._stored:
             return {part.expert.stack: stacked_shape(part)}
-        return _shapes(part)
+        return shapes(part, str(part.name))

@@ -1,14 +1,14 @@
 """A model in one GGUF file or several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from foretell.checkpoints.checkpoint import read_config
 from foretell.checkpoints.folder import digest_of
 from foretell.checkpoints.gguf import file
-from foretell.checkpoints.gguf.configs import ARCHITECTURES, Fields, config_of
-from foretell.checkpoints.gguf.ollama import NO_MODELFILE, Modelfile
+from foretell.checkpoints.gguf.configs import Config, Fields, config_of
+from foretell.checkpoints.gguf.ollama import Modelfile
 from foretell.checkpoints.gguf.tokens import Tokens
 from foretell.core.errors import ForetellError, explained
 
@@ -38,8 +38,13 @@ class GgufCheckpoint:
     quantization = None  # of the kinds that only torch reads
 
     def __init__(
-        self, name: str, paths: Sequence[Path], modelfile: Modelfile = NO_MODELFILE
+        self,
+        name: str,
+        paths: Sequence[Path],
+        configs: Mapping[str, Callable[[Fields], Config]],
+        modelfile: Modelfile,
     ) -> None:
+        """`configs` says, for each architecture, how its metadata becomes a config."""
         self.name = name
         self.paths = paths
         self.modelfile = modelfile
@@ -49,8 +54,8 @@ class GgufCheckpoint:
         fields = Fields(self.metadata, self.tensors)
         self.architecture = fields.architecture
         with explained(f"{name} is damaged"):
-            self._refuse_others(fields)
-            stored = config_of(fields)
+            self._refuse_others(fields, sorted(configs))
+            stored = config_of(fields, configs[self.architecture])
         self.config = read_config(name, stored, "the metadata")
 
     @property
@@ -84,7 +89,7 @@ class GgufCheckpoint:
     def digest(self) -> str:
         return digest_of(self.paths, named=False)
 
-    def _refuse_others(self, fields: Fields) -> None:
+    def _refuse_others(self, fields: Fields, known: list[str]) -> None:
         kind = "mmproj" if self.architecture == "clip" else str(self.metadata.get("general.type"))
         if kind in _NO_MODELS:
             raise ForetellError(f"{self.name} is {_NO_MODELS[kind]}, not a language model")
@@ -93,14 +98,12 @@ class GgufCheckpoint:
                 f"{self.name} is one of {count} parts; their names must end as in "
                 f"-00001-of-{count:05}.gguf"
             )
-        if self.architecture not in ARCHITECTURES:
+        if self.architecture not in known:
             raise ForetellError(
                 f"{self.name} has the architecture {self.architecture!r}, which is not implemented "
-                f"for GGUF; these are: {', '.join(ARCHITECTURES)}"
+                f"for GGUF; these are: {', '.join(known)}"
             )
-        if fields.get("rope.local.freq_base") or any(
-            name.startswith("v.") for name in self.tensors
-        ):
+        if fields.get("rope.local.freq_base") or any(n.startswith("v.") for n in self.tensors):
             raise ForetellError(
                 f"{self.name} is in Ollama's own layout of {self.architecture}, which differs from "
                 "llama.cpp's; use a GGUF file from the hub"

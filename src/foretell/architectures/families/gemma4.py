@@ -1,0 +1,132 @@
+"""Gemma 4, with per-layer inputs, shared keys or experts."""
+
+from dataclasses import replace
+
+from foretell.architectures.description import (
+    Attention,
+    Description,
+    FeedForward,
+    Layer,
+    Mixture,
+    SideInput,
+    Table,
+)
+from foretell.architectures.families import gemma
+from foretell.architectures.parts import Family, Parts, UnimplementedError
+from foretell.checkpoints.gguf.configs import FULL, SLIDING, Config, Fields
+
+
+def gemma4(model: Parts) -> Description:
+    config = model.config
+    owners = config.layer_types[: model.layer_count - config.num_kv_shared_layers]
+    last_owner = {kind: index for index, kind in enumerate(owners)}
+
+    def layer(at: Parts) -> Layer:
+        shares = at.index >= len(owners)
+        inner = at.size("intermediate_size") * (2 if shares and config.use_double_wide_mlp else 1)
+        norms = {**at.qk_norms(), "value_norm": at.norm(None, at.head_dim)}
+        usual = gemma.layer(at, inner, score_scale=1.0, **norms)
+        mixer, dense, (queries, keys, _) = usual.mixer, usual.feed_forward, usual.mixer.inputs
+        assert isinstance(mixer, Attention)
+        assert isinstance(dense, FeedForward)
+        if shares:
+            owner = last_owner[at.layer_type()]
+            mixer = replace(mixer, inputs=(queries,), key_norm=None, shared_layer=owner)
+        elif config.attention_k_eq_v and at.layer_type() == FULL:
+            mixer = replace(mixer, inputs=(queries, keys, keys))
+        feed_forward = _mixture(at, dense) if config.enable_moe_block else dense
+        return Layer(mixer, feed_forward, scale=at.vector("layer_scalar", 1))
+
+    unused = frozenset(
+        f"model.layers.{index}.self_attn.{name}"
+        for index in range(len(owners), model.layer_count)
+        for name in ("k_proj", "v_proj", "k_norm")
+    )
+    described = gemma.decoder(model, layer, unused=unused)
+    return _with_layer_inputs(model, described) if config.hidden_size_per_layer_input else described
+
+
+def _mixture(at: Parts, dense: FeedForward) -> Mixture:
+    """The dense block becomes the shared expert."""
+    return at.mixture(
+        "",
+        "router.proj",
+        active="top_k_experts",
+        act="hidden_activation",
+        before=at.norm("pre_feedforward_layernorm_2"),
+        router_norm=replace(at.norm(None), gain=at.hidden**-0.5),
+        router_scales=at.vector("router.scale", at.hidden),
+        expert_scales=at.vector("router.per_expert_scale", at.size("num_experts")),
+        routed_after=at.norm("post_feedforward_layernorm_2"),
+        shared=replace(dense, after=at.norm("post_feedforward_layernorm_1")),
+        after=dense.after,
+    )
+
+
+def _with_layer_inputs(model: Parts, described: Description) -> Description:
+    """Gemma 4's per-layer inputs: each layer ends by gating its own part of a second embedding."""
+    hidden, width = model.hidden, model.size("hidden_size_per_layer_input")
+    rows, total = model.size("vocab_size_per_layer_input"), width * model.layer_count
+    if rows < described.head.outputs:
+        raise UnimplementedError("a vocab_size_per_layer_input below vocab_size")
+
+    def gated(index: int, layer: Layer) -> Layer:
+        at = model.of_layer(index)
+        gate = FeedForward(
+            before=None,
+            inputs=(at.linear("per_layer_input_gate", width, hidden),),
+            output=at.linear("per_layer_projection", hidden, width),
+            after=at.norm("post_per_layer_input_norm"),
+            activation=at.activation("hidden_activation"),
+            side_offset=index * width,
+        )
+        return replace(layer, side_gate=gate)
+
+    # The projection's factor of hidden^-0.5 is folded into the norm's epsilon, and the sum's
+    # factor of 2^-0.5 into both of its terms.
+    norm = model.norm("per_layer_projection_norm", width)
+    side = SideInput(
+        Table("model.embed_tokens_per_layer", rows, total, (width / 2) ** 0.5),
+        model.linear("per_layer_model_projection", total, hidden),
+        replace(norm, epsilon=norm.epsilon * hidden, gain=0.5**0.5),
+    )
+    layers = tuple(gated(index, layer) for index, layer in enumerate(described.layers))
+    return replace(described, side=side, layers=layers)
+
+
+def _from_gguf(fields: Fields) -> Config:
+    config = fields.usual("gemma4_text") | fields.windows(6)
+    full, sliding = map(config["layer_types"].index, (FULL, SLIDING))
+    divisors, ropes = fields.vector("rope_freqs.weight"), fields.ropes(1e6, 1e4)
+    ropes[FULL] = {
+        "rope_type": "proportional",
+        "rope_theta": ropes[FULL]["rope_theta"],
+        "partial_rotary_factor": divisors.count(1) / len(divisors),
+    }
+    if fields.get("expert_count"):
+        config |= fields.experts()
+        config |= {"enable_moe_block": True, "top_k_experts": config["num_experts_per_tok"]}
+    table = fields.tensors.get("per_layer_token_embd.weight")
+    last = fields.size("feed_forward_length", layer=-1)
+    return config | {
+        "rope_parameters": ropes,
+        "head_dim": fields.size("attention.key_length_swa"),
+        "global_head_dim": fields.head_dim,
+        "num_key_value_heads": fields.size("attention.head_count_kv", layer=sliding),
+        "num_global_key_value_heads": fields.size("attention.head_count_kv", layer=full),
+        "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in fields.tensors,
+        "num_kv_shared_layers": fields.get("attention.shared_kv_layers", 0),
+        "use_double_wide_mlp": last != config["intermediate_size"],
+        "hidden_size_per_layer_input": fields.get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": table.shape[0] if table else 1,
+        "final_logit_softcapping": fields.get("final_logit_softcapping"),
+    }
+
+
+FAMILY = Family(
+    {"gemma4_text": gemma4},
+    {"gemma4": _from_gguf},
+    {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"},
+    multimodal=("gemma4",),
+    per_layer=("head_dim", "num_key_value_heads"),
+)

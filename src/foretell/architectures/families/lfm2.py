@@ -1,0 +1,84 @@
+"""LFM2, dense and with experts: short convolutions in most layers, and attention in the rest."""
+
+from dataclasses import replace
+
+from foretell.architectures.description import (
+    Attention,
+    Description,
+    FeedForward,
+    Layer,
+    Mixture,
+    ShortConv,
+)
+from foretell.architectures.parts import Family, Parts
+from foretell.checkpoints.gguf.configs import Config, Fields
+from foretell.core.errors import ForetellError
+
+_WORDS = ("w1", "w3", "w2")
+
+
+def _mixer(at: Parts) -> ShortConv | Attention:
+    hidden, before, bias = at.hidden, at.norm("operator_norm"), at.config.conv_bias
+    if at.layer_type("conv") == "conv":
+        return ShortConv(
+            before=before,
+            inputs=(at.linear("conv.in_proj", 3 * hidden, hidden, bias),),
+            output=at.linear("conv.out_proj", hidden, hidden, bias),
+            convolution=at.vector("conv.conv.weight", hidden, 1, at.size("conv_L_cache")),
+            convolution_bias=at.vector("conv.conv.bias", hidden) if bias else None,
+        )
+    return at.attention(
+        before=before,
+        output=at.linear("self_attn.out_proj", hidden, at.heads * at.head_dim),
+        query_norm=at.norm("self_attn.q_layernorm", at.head_dim),
+        key_norm=at.norm("self_attn.k_layernorm", at.head_dim),
+    )
+
+
+def _feed_forward(at: Parts) -> FeedForward | Mixture:
+    config, before, inner = at.config, at.norm("ffn_norm"), at.size("intermediate_size")
+    if config.model_type == "lfm2_moe" and at.index >= config.num_dense_layers:
+        biases = at.vector("feed_forward.expert_bias", at.size("num_experts"))
+        return at.mixture(
+            "feed_forward",
+            words=_WORDS,
+            act=None,
+            before=before,
+            sigmoid=True,
+            normalize=config.norm_topk_prob,
+            biases=biases if config.use_expert_bias else None,
+            routed_scale=config.routed_scaling_factor,
+        )
+    if config.model_type == "lfm2" and config.block_auto_adjust_ff_dim:
+        inner = int(2 * inner / 3)
+        if config.block_ffn_dim_multiplier is not None:
+            inner = int(config.block_ffn_dim_multiplier * inner)
+            inner += -inner % at.size("block_multiple_of")
+    return at.mlp("feed_forward", inner, words=_WORDS, act=None, before=before)
+
+
+def lfm2(model: Parts) -> Description:
+    model = replace(model, epsilon_field="norm_eps")
+    norm = model.norm("embedding_norm")
+    return model.decoder(lambda at: Layer(_mixer(at), _feed_forward(at)), norm=norm)
+
+
+def _from_gguf(fields: Fields) -> Config:
+    is_dense = fields.architecture == "lfm2"
+    if is_dense and fields.get("attention.sliding_window"):
+        raise ForetellError("LFM2 with a sliding window is not implemented")
+    config = fields.usual("lfm2") if is_dense else fields.usual("lfm2_moe") | fields.experts()
+    return config | {
+        "layer_types": fields.recurrent_layers("conv", "shortconv.conv"),
+        "num_dense_layers": fields.get("leading_dense_block_count", 0),
+        "norm_eps": config["rms_norm_eps"],
+        "conv_L_cache": fields.size("shortconv.l_cache"),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+FAMILY = Family(
+    {"lfm2": lfm2, "lfm2_moe": lfm2},
+    {"lfm2": _from_gguf, "lfm2moe": _from_gguf},
+    {"feed_forward.expert_bias": "exp_probs_b.bias"},
+)
