@@ -1,141 +1,120 @@
-"""Engines under test, each in its own process. Linux only: memory is read from /proc."""
+"""Engines under test, each in a process of its own. Linux only: memory is read from /proc."""
 
 import json
-import os
 import re
-import shlex
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.request import Request, urlopen
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-UNPAIRED = "HuggingFaceTB/SmolLM3-3B"  # it has no small sibling
-MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-THREADS = 2
+
+
+class Case(NamedTuple):
+    task: str
+    texts: Sequence[str]  # a user's message for each client; they all ask at once
+    tokens: Sequence[int] = ()  # the first message in the chat template, for a peer
 
 
 class Answer(NamedTuple):
-    tokens: list[int]
-    first_seconds: float
-    seconds: float
+    output: Any  # tokens or text, which are only compared
+    read: int  # tokens of prompt that no cache held
+    prefill_seconds: float  # until every client has its first token
+    decoded: int  # tokens after that
+    decode_seconds: float
+    tokens_per_pass: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.prefill_seconds + self.decode_seconds
 
 
 class Engine:
     process: subprocess.Popen[str]
 
-    def run(self, prompt: list[int], count: int, options: Mapping[str, Any]) -> Answer:
+    def answer(self, case: Case, count: int) -> Answer:
+        """Up to `count` greedy tokens."""
         raise NotImplementedError
 
     def peak_bytes(self) -> int:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
 
+    def close(self) -> None:
+        with self.process:  # closes its pipes, and waits
+            self.process.kill()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.process.terminate()
-        self.process.wait()
+        self.close()
 
 
-class Worker(Engine):
-    def __init__(
-        self,
-        kind: str,
-        python: Path | str = sys.executable,
-        environment: Mapping[str, str] | None = None,
-        script: Path = Path(__file__).with_name("worker.py"),  # noqa: B008
-        **settings: Any,
-    ) -> None:
-        self.process = subprocess.Popen(
-            [python, script, kind, json.dumps({"threads": THREADS, **settings})],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env={**os.environ, "OPENVINO_TELEMETRY_OPTOUT": "1", **(environment or {})},
-        )
+class Foretell(Engine):
+    """The version that `python` has installed, with these arguments for `foretell.load`."""
 
-    def run(self, prompt: list[int], count: int, options: Mapping[str, Any]) -> Answer:
-        print(json.dumps([prompt, count, options]), file=self.process.stdin, flush=True)
-        answer = json.loads(self.process.stdout.readline())
-        if isinstance(answer, str):
-            raise RuntimeError(answer)
-        return Answer(*answer)
+    def __init__(self, python: str = sys.executable, **arguments: Any) -> None:
+        command = [python, "-P", Path(__file__).with_name("worker.py"), json.dumps(arguments)]
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+        self.drafters: str = self.call("drafters")  # so it loads with nothing else running
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Runs a method of `worker.Worker`."""
+        print(json.dumps([method, *arguments]), file=self.process.stdin, flush=True)
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"Foretell's process ended with status {self.process.wait()}")
+        return json.loads(line)
+
+    def answer(self, case: Case, count: int) -> Answer:
+        return Answer(**self.call("answer", case.texts, count))
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-class Server(Engine):
-    """A command that serves HTTP on loopback, given --port."""
+class LlamaServer(Engine):
+    """llama.cpp's server, or any program that takes its flags and requests."""
 
     def __init__(self, command: Sequence[object]) -> None:
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        self.process = subprocess.Popen(
-            [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            text=True,
-        )
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        self._url = f"http://127.0.0.1:{port}"
+        words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            self.process = subprocess.Popen(words, stdout=log, stderr=log, text=True)
+            try:
+                self._wait_until_healthy()
+            except BaseException as error:
+                self.close()
+                log.seek(0)
+                error.add_note(log.read()[-1000:])
+                raise
+
+    def _wait_until_healthy(self) -> None:
         while self.process.poll() is None:
             try:
-                urlopen(f"{self.url}/health").close()
-                return
+                return urlopen(f"{self._url}/health").close()
             except OSError:
                 time.sleep(0.2)
-        raise RuntimeError(f"{command} ended before it served")
+        raise ChildProcessError(f"{self.process.args} ended before it served")
 
-    def post(self, route: str, body: Mapping[str, Any]) -> Any:
+    def answer(self, case: Case, count: int) -> Answer:
+        # As in Foretell, the last request's cache serves the start of the template.
+        body = {"prompt": case.tokens, "n_predict": count, "cache_prompt": True}
+        data = json.dumps(body | {"temperature": 0, "top_k": 1}).encode()
         headers = {"Content-Type": "application/json"}
-        return urlopen(Request(self.url + route, json.dumps(body).encode(), headers))
-
-    def gauges(self) -> dict[str, float]:
-        lines = urlopen(f"{self.url}/metrics").read().decode().splitlines()
-        pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-        return {name.removeprefix("foretell_"): float(value) for name, value in pairs}
-
-
-def serve_command(model: object, *flags: object) -> list[object]:
-    return [sys.executable, "-m", "foretell", "serve", "--model", model, *flags]
-
-
-class LlamaServer(Server):
-    """llama.cpp's server or, given its `command`, any program that takes its flags and requests."""
-
-    def __init__(
-        self,
-        peers: Path,
-        kind: str,
-        flags: str = "",
-        slots: int = 1,
-        context: int = 2048,
-        model: str = "target",
-        command: str | None = None,
-    ) -> None:
-        # On a CPU, llama.cpp's flash attention halves its decode speed at 5,000 tokens.
-        own = [peers / "llama.cpp/build/bin/llama-server", "--flash-attn", "off"]
-        words = [*(shlex.split(command) if command else own), "-m", peers / f"{model}-{kind}.gguf"]
-        words += ["-t", THREADS, "-c", context * slots, "-np", slots, "--cache-ram", 0]
-        if re.search(r"--spec-type \S*draft", flags):
-            words += ["-md", peers / "draft-Q8_0.gguf"]
-        super().__init__([*words, *flags.split()])
-
-    def run(self, prompt: list[int], count: int, options: Mapping[str, Any]) -> Answer:
-        body = {"prompt": prompt, "n_predict": count, "temperature": 0, "top_k": 1}
-        with self.post("/completion", body | {"cache_prompt": False, "return_tokens": True}) as got:
-            answer = json.load(got)
-        first, rest = (answer["timings"][key] / 1000 for key in ("prompt_ms", "predicted_ms"))
-        # A fork may return no ids. Only their number, and whether two texts are equal, are used.
-        tokens = (
-            answer.get("tokens") or [hash(answer["content"])] * answer["timings"]["predicted_n"]
+        with urlopen(Request(f"{self._url}/completion", data, headers)) as response:
+            reply = json.load(response)
+        timings = reply["timings"]
+        return Answer(
+            reply["content"],  # not every fork returns token ids
+            timings["prompt_n"],
+            timings["prompt_ms"] / 1000,
+            timings["predicted_n"] - 1,
+            timings["predicted_ms"] / 1000,
         )
-        return Answer(tokens, first, first + rest)

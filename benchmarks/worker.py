@@ -1,120 +1,162 @@
-"""One engine in a process of its own: a JSON request on each line in, an answer on each line out.
+"""One loaded model: a JSON call on each line in, and its result on each line out.
 
-    python worker.py KIND SETTINGS
-
-An answer has the new tokens and the seconds to the first of them and to the last, or is an error.
+A baseline's Python runs this file too, so it imports nothing from its folder, and of Foretell's
+private names only those of a pass.
 """
 
 import json
 import os
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from random import Random
+from typing import Any, NamedTuple
+from unittest import mock
 
-Run = Callable[[list[int], int, dict[str, Any]], tuple[list[int], float, float]]
+import foretell
+from foretell.backends.native.model import NativeModel
+from foretell.core.protocols import Step
+from foretell.core.tree import Tree
+
+CHUNK = 128  # rows with which a cache is filled
+WIDEST_TREE = 32  # more rows are a chunk of a prompt, of which only the last needs logits
 
 
-def foretell(threads: int, **settings: Any) -> Run:
-    from foretell import DraftModel, Lookup
-    from foretell.runtime.models import load_models
-    from foretell.runtime.runtime import EngineConfig, Runtime
+class Pass(NamedTuple):
+    model: Any
+    rows: int
+    start: float
+    end: float
 
-    runtime = Runtime(
-        load_models(threads=threads, device="cpu", **settings), None, None, EngineConfig()
-    )
 
-    def part(draft: Any) -> Any:
-        if isinstance(draft, dict):
-            return DraftModel(**draft) if "model" in draft else Lookup(**draft)
-        return draft
+@contextmanager
+def recorded(kind: type) -> Iterator[list[Pass]]:
+    """The passes that models of this class run meanwhile."""
+    passes, forward = [], kind.forward
 
-    def run(prompt: list[int], count: int, options: dict[str, Any]) -> Any:
-        runtime.forget(text=options.pop("forget", False))
-        options["draft"] = list(map(part, options.get("draft", [])))
-        job = runtime.job(prompt, {"max_tokens": count, "seed": 0, **options})
+    def timed(model: Any, steps: Sequence[Step], *rest: Any, **named: Any) -> Any:
+        start, outputs = time.perf_counter(), forward(model, steps, *rest, **named)
+        rows = sum(len(step.tree) for step in steps)
+        passes.append(Pass(model, rows, start, time.perf_counter()))
+        return outputs
+
+    with mock.patch.object(kind, "forward", timed):
+        yield passes
+
+
+def binary_tree(tokens: Sequence[int]) -> Tree:
+    return Tree(tuple(tokens), tuple((node - 1) // 2 for node in range(len(tokens))))
+
+
+def chat(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
+class Worker:
+    def __init__(self, **arguments: Any) -> None:
+        self._llm = foretell.load(backend="native", **arguments)
+        self._caches: dict[int, Any] = {}  # by length
+
+    def drafters(self) -> str:
+        return self._llm.draft
+
+    def render(self, text: str) -> list[int]:
+        settings = {"add_generation_prompt": True, "enable_thinking": False}
+        return self._llm.tokenizer.apply_chat_template(chat(text), **settings)["input_ids"]
+
+    def encode(self, text: str) -> list[int]:
+        return self._llm.tokenizer.encode(text, verbose=False)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._llm.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def score(self, prompt: list[int], continuation: list[int]) -> list[float]:
+        return self._llm.score(prompt, continuation)
+
+    def answer(self, texts: list[str], count: int) -> dict[str, Any]:
+        """The fields of an `Answer`. Several clients go on past end tokens, to stay a batch."""
+        options = {"max_tokens": count, "temperature": 0, "ignore_eos": len(texts) > 1}
+        options["chat_template_kwargs"] = {"enable_thinking": False}
+
+        def client(text: str) -> tuple[list[float], foretell.Result]:
+            arrivals = []  # of each token
+            for piece in self._llm.stream(chat(text), **options):
+                arrivals += [time.perf_counter()] * len(piece.tokens)
+            return arrivals, piece.result
+
         start = time.perf_counter()
-        runtime.scheduler.submit([job])
-        arrivals = [(time.perf_counter() - start, piece) for piece in runtime.pieces(job)]
-        return arrivals[-1][1].result.tokens, arrivals[0][0], arrivals[-1][0]
+        with ThreadPoolExecutor(len(texts)) as pool:
+            arrivals, results = zip(*pool.map(client, texts), strict=True)
+        begun = max(own[0] for own in arrivals)
+        stats = [result.stats for result in results]
+        return {
+            "output": [result.tokens for result in results],
+            "read": sum(each.prompt_tokens - each.cached_tokens for each in stats),
+            "prefill_seconds": begun - start,
+            "decoded": sum(arrival > begun for own in arrivals for arrival in own),
+            "decode_seconds": max(own[-1] for own in arrivals) - begun,
+            "tokens_per_pass": sum(each.tokens_per_pass or 1 for each in stats) / len(stats),
+        }
 
-    return run
+    def passes_of(self, text: str, count: int) -> list[dict[str, Any]]:
+        """Every pass of one answer, the target's and the draft's, in order."""
+        target = self._target
+        with recorded(NativeModel) as passes:
+            self.answer([text], count)
+        return [
+            {"is_draft": model is not target, "bytes": model.weight_bytes, "rows": rows}
+            | {"start": start, "end": end}
+            for model, rows, start, end in passes
+        ]
 
+    def weight_bytes(self) -> int:
+        return self._target.weight_bytes
 
-def openvino(threads: int, model: str, draft: str | None = None) -> Run:
-    import numpy as np
-    import openvino as ov
-    import openvino_genai as genai
+    def bandwidth(self) -> float:
+        """In bytes a second."""
+        return self._target.weights.processor.bandwidth(512 << 20, 6)
 
-    properties = {"INFERENCE_NUM_THREADS": threads}
-    scheduler = genai.SchedulerConfig()
-    scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = False, 2048
-    drafting = {"draft_model": genai.draft_model(draft, "CPU", **properties)} if draft else {}
-    pipeline = genai.LLMPipeline(model, "CPU", scheduler_config=scheduler, **drafting, **properties)
+    def fill_cache(self, length: int) -> int:
+        """Returns the bytes that one row reads after so many tokens."""
+        cache = self._caches[length] = self._target.new_cache()
+        while count := min(CHUNK, length - cache.length):
+            self._target.forward([Step(cache, Tree.chain(self._some(count, cache.length)), 0)])
+            cache.keep(range(count))
+        return self._target.weight_bytes + cache.nbytes
 
-    def run(prompt: list[int], count: int, options: dict[str, Any]) -> Any:
-        config = pipeline.get_generation_config()
-        config.update_generation_config(max_new_tokens=count, **options)
+    def pass_seconds(self, length: int, rows: int, seed: int) -> float:
+        cache, tokens = self._caches[length], self._some(rows, seed)
+        if rows <= WIDEST_TREE:
+            step = Step(cache, binary_tree(tokens), rows)
+        else:
+            step = Step(cache, Tree.chain(tokens), 1)
         start = time.perf_counter()
-        result = pipeline.generate(ov.Tensor(np.array([prompt], np.int64)), config)
+        self._target.forward([step])
         seconds = time.perf_counter() - start
-        return list(result.tokens[0]), result.perf_metrics.get_ttft().mean / 1000, seconds
+        cache.truncate(length)
+        return seconds
 
-    return run
+    @cached_property
+    def _target(self) -> NativeModel:
+        """Found by watching a request, which works however a version holds its models."""
+        with recorded(NativeModel) as passes:
+            self._llm.generate([1], max_tokens=1, draft=None)
+        return passes[0].model
 
-
-def transformers(threads: int, model: str, draft: str) -> Run:
-    import copy
-
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    torch.set_num_threads(threads)
-    target, assistant = map(AutoModelForCausalLM.from_pretrained, (model, draft))
-    defaults = assistant.generation_config
-    own, other = map(AutoTokenizer.from_pretrained, (model, draft))
-
-    class Clock(list[float]):
-        """A streamer. The first call carries the prompt."""
-
-        def put(self, tokens: object) -> None:
-            self.append(time.perf_counter())
-
-        def end(self) -> None:
-            pass
-
-    def run(prompt: list[int], count: int, options: dict[str, Any]) -> Any:
-        if "assistant" in options:
-            assistant.generation_config = copy.deepcopy(defaults)
-            assistant.generation_config.update(**options.pop("assistant"))
-            options["assistant_model"] = assistant
-            if len(own) != len(other):
-                options |= {"tokenizer": own, "assistant_tokenizer": other}
-        torch.manual_seed(0)
-        ids, clock, start = torch.tensor([prompt]), Clock(), time.perf_counter()
-        out = target.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=count,
-            streamer=clock,
-            **options,
-        )
-        return out[0, len(prompt) :].tolist(), clock[1] - start, time.perf_counter() - start
-
-    return run
+    def _some(self, count: int, seed: int) -> tuple[int, ...]:
+        """Tokens of real text, since the choice of experts depends on them."""
+        return tuple(Random(seed).choices(self.encode(__doc__), k=count))
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever an engine prints goes to standard error
-    kinds = {kind.__name__: kind for kind in (foretell, openvino, transformers)}
-    run = kinds[sys.argv[1]](**json.loads(sys.argv[2]))
-    for line in sys.stdin:
-        try:
-            answer = run(*json.loads(line))
-        except RuntimeError as error:  # as transformers' drafts with another tokenizer can raise
-            answer = str(error)
-        print(json.dumps(answer), file=answers, flush=True)
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints goes to standard error
+    worker = Worker(**json.loads(sys.argv[1]))
+    for method, *arguments in map(json.loads, sys.stdin):
+        print(json.dumps(getattr(worker, method)(*arguments)), file=results, flush=True)
 
 
 if __name__ == "__main__":
