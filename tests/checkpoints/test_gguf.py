@@ -3,12 +3,14 @@ import shutil
 import tracemalloc
 from types import SimpleNamespace
 
+import gguf
 import huggingface_hub
 import numpy as np
 import pytest
 
 import foretell
 from foretell import ForetellError
+from foretell.architectures.families import GGUF_FAMILIES
 from foretell.runtime.catalog import cached_models
 from foretell.runtime.models import load_models
 
@@ -48,6 +50,20 @@ def test_permuted_biases_a_tied_head_and_a_lora(tmp_path):
     assert_agrees(tmp_path / "m.gguf", built)
     adapted = tiny.adapted(tmp_path / "lora", built, target_modules=["q_proj", "k_proj"])
     assert_agrees(tmp_path / "m.gguf", adapted, adapter=tmp_path / "lora")
+
+
+def test_families_name_their_tensors_as_the_gguf_package_does():
+    agreed = set()
+    for kind, architecture in gguf.MODEL_ARCH_NAMES.items():
+        if architecture in GGUF_FAMILIES:
+            table = gguf.get_tensor_name_map(kind, 1)
+            for own, name in GGUF_FAMILIES[architecture].gguf_names.items():
+                module = name.removesuffix(".weight").removesuffix(".bias")
+                for layer in ("", "model.layers.0.", "transformer.h.0."):
+                    if theirs := table.get_name(layer + own.removesuffix(".weight")):
+                        assert theirs.removeprefix("blk.0.") == module, own
+                        agreed.add(own)
+    assert len(agreed) > 45
 
 
 def test_llama3_scaling_as_a_tensor(tmp_path):

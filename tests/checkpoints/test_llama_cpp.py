@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import foretell
+from foretell.architectures.families import GGUF_FAMILIES
 from foretell.checkpoints.gguf import file
 from foretell.runtime.models import load_models
 from foretell.text import gguf
@@ -98,6 +99,11 @@ def test_a_converted_model_gives_its_checkpoints_logits(converted, name):
     logits = tiny.chain_logits(load_models(root / f"{name}.gguf").target, tokens)
     expected = tiny.reference_logits(models[name], tokens)[:, : logits.shape[1]]
     np.testing.assert_allclose(logits, expected, atol=1e-3)
+
+
+def test_every_architecture_is_converted(converted):
+    written = {file.read(path)[0]["general.architecture"] for path in converted[0].glob("*.gguf")}
+    assert written == GGUF_FAMILIES.keys()
 
 
 def test_a_converted_head_guesses_as_its_checkpoints_does(converted):

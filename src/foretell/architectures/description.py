@@ -9,9 +9,6 @@ from dataclasses import dataclass
 
 from foretell.architectures.rope import Rope
 
-# Taps besides those of layers: the final norm's input, and its output for just the scored rows.
-BEFORE_NORM, SCORED_OUTPUT = -1, -2
-
 
 @dataclass(frozen=True)
 class Slice:
@@ -222,6 +219,9 @@ class Description:
 class Head:
     """A trained draft head. From a token and the hidden state before it, it guesses the next token,
     and gives a hidden state of its own to go on from."""
+
+    # Taps besides those of layers: the final norm's input, and its output for the scored rows.
+    BEFORE_NORM, SCORED_OUTPUT = -1, -2
 
     body: Description
     taps: tuple[int, ...]  # the target's hidden states that it reads, as `forward` counts them

@@ -16,6 +16,25 @@ from foretell.checkpoints.tensors import check_finite
 from foretell.core.errors import ForetellError
 from foretell.core.sampling import Floats
 
+# The names of most families' parts, which a family's own add to or replace.
+_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+}
+
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
@@ -27,17 +46,12 @@ class GgufSource:
     def __init__(
         self, checkpoint: GgufCheckpoint, description: Description, parts: list[Part]
     ) -> None:
-        import gguf
-
         family = GGUF_FAMILIES[checkpoint.architecture]
-        known = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
-        own = known.get(checkpoint.architecture, gguf.MODEL_ARCH.LLAMA)  # it may lack a new one
-        self._names = family.gguf_names
         self.tied = description.tied
+        self._names = {**_NAMES, **family.gguf_names}
+        self._names |= {description.head.name: "token_embd"} if self.tied else {}
         self._layers = checkpoint.config.num_hidden_layers  # a draft head's layer follows them
-        self._map = gguf.get_tensor_name_map(own, self._layers + 1)
         self._checkpoint = checkpoint
-        self._head = description.head
         self._head_dims = {
             part: mixer.head_dim
             for mixer in (description.attentions if family.permuted else ())
@@ -54,7 +68,7 @@ class GgufSource:
 
     def unused(self, description: Description) -> list[str]:
         known = {name for part in description.parts() for name in self._shapes(part)}
-        known |= {f"{self._map.get_name(module)}.weight" for module in description.unused}
+        known |= {f"{self._place(module)[1]}.weight" for module in description.unused}
         blocks = self._checkpoint.metadata[f"{self._checkpoint.architecture}.block_count"]
         # The config holds RoPE's tables, and the blocks after the model's own are a draft head's.
         idle = ("rope_f", *(f"blk.{block}." for block in range(self._layers, blocks)))
@@ -94,28 +108,16 @@ class GgufSource:
 
     def _shapes(self, part: Part) -> dict[str, tuple[int, ...]]:
         """The tensors in which the file stores a part, its weights first."""
+        block, name = self._place(str(part.name))
         if isinstance(part, Linear) and part.expert:
-            block = self._place(part)[0]
             paired = f"{block}ffn_gate_up_exps.weight" in self._checkpoint.tensors
             role = "gate_up" if paired and part.expert.role != "down" else part.expert.role
             return {f"{block}ffn_{role}_exps.weight": stacked_shape(part, paired=paired)}
-        name = self._name(part)
         return shapes(replace(part, transposed=False) if isinstance(part, Linear) else part, name)
 
-    def _name(self, part: Part) -> str:
-        block, within = self._place(part)
-        if within in self._names:
-            return block + self._names[within]
-        if self.tied and part == self._head:
-            return "token_embd"
-        own = str(part.name).replace("mtp.layers.0.", f"model.layers.{self._layers}.")
-        if isinstance(part, Vector) and own in self._map:  # which GGUF holds as a module's weights
-            return f"{self._map[own]}.weight"
-        return self._map.get_name(own, (".weight", ".bias")) or own
-
-    def _place(self, part: Part) -> tuple[str, str]:
-        """Its block in the file, and its name within its layer."""
-        layer = re.match(r"\w+\.\w+\.(\d+)\.(.+)", name := str(part.name))
-        if name.startswith("mtp."):
-            return f"blk.{self._layers}.", layer[2] if layer else name
-        return (f"blk.{layer[1]}.", layer[2]) if layer else ("", name)
+    def _place(self, module: str) -> tuple[str, str]:
+        """Its block in the file, and its whole name there."""
+        layer = re.fullmatch(r"\w+\.\w+\.(\d+)\.(.+)", module)
+        block, within = (f"blk.{layer[1]}.", layer[2]) if layer else ("", module)
+        block = f"blk.{self._layers}." if module.startswith("mtp.") else block
+        return block, block + self._names.get(within, within)

@@ -4,16 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from foretell.architectures.description import (
-    BEFORE_NORM,
-    SCORED_OUTPUT,
-    Attention,
-    Description,
-    Head,
-    Layer,
-    Linear,
-    Norm,
-)
+from foretell.architectures.description import Attention, Description, Head, Layer, Linear, Norm
 from foretell.architectures.families import FAMILIES, gemma, text_config
 from foretell.architectures.parts import Parts, UnimplementedError
 from foretell.checkpoints.checkpoint import Checkpoint
@@ -44,7 +35,7 @@ def gemma4_assistant(head: HeadCheckpoint, target: Description) -> Head:
 
     described = Head(
         body=model.decoder(layer, tied=bool(config.tie_word_embeddings)),
-        taps=(SCORED_OUTPUT,),  # so a prompt still skips the layers that share their keys
+        taps=(Head.SCORED_OUTPUT,),  # so a prompt still skips the layers that share their keys
         width=width,
         join=Linear("pre_projection", model.hidden, 2 * width),
         widen=Linear("post_projection", width, model.hidden),
@@ -89,7 +80,7 @@ def eagle3(head: HeadCheckpoint, target: Description) -> Head:
     width = settings.get("target_hidden_size") or hidden
     return Head(
         body=replace(body, layers=(first, *others), head=output, tied=False),
-        taps=tuple(BEFORE_NORM if tap == count else tap for tap in taps),
+        taps=tuple(Head.BEFORE_NORM if tap == count else tap for tap in taps),
         width=width,
         tap_norms=tap_norms,
         fuse=Linear("fc", hidden, len(taps) * width),

@@ -44,15 +44,17 @@ class Parts:
     wanted_context: int | None = None  # the user's, if there is one
     norm_offset: float = 0.0
     epsilon_field: str = "rms_norm_eps"
+    centered: bool = False  # its norms are LayerNorm
     prefix: str = "model"
+    stack: str = "layers"  # the module that holds the layers
     index: int = 0
 
     def within(self, module: str) -> "Parts":
         return replace(self, prefix=f"{self.prefix}.{module}") if module else self
 
-    def of_layer(self, index: int, stack: str = "layers") -> "Parts":
+    def of_layer(self, index: int) -> "Parts":
         config = self.config.per_layer_config[index]
-        return replace(self.within(f"{stack}.{index}"), config=config, index=index)
+        return replace(self.within(f"{self.stack}.{index}"), config=config, index=index)
 
     def size(self, field: str, default: int | None = None, most: int = 2**30) -> int:
         value = getattr(self.config, field, None)
@@ -110,8 +112,8 @@ class Parts:
         context = self.size("max_position_embeddings")
         return rope.KINDS[kind](rope.Settings(parameters, dim, context, self.wanted_context))
 
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        return Linear(f"{self.prefix}.{name}", outputs, inputs, bool(bias))
+    def linear(self, name: str, outputs: int, inputs: int, bias: Any = False, **own: Any) -> Linear:
+        return Linear(f"{self.prefix}.{name}", outputs, inputs, bool(bias), **own)
 
     def vector(self, name: str, *shape: int) -> Vector:
         return Vector(f"{self.prefix}.{name}", shape)
@@ -119,7 +121,7 @@ class Parts:
     def norm(self, name: str | None, size: int | None = None) -> Norm:
         path = name and f"{self.prefix}.{name}"
         epsilon = float(getattr(self.config, self.epsilon_field))
-        return Norm(path, size or self.hidden, epsilon, offset=self.norm_offset)
+        return Norm(path, size or self.hidden, epsilon, self.centered, self.norm_offset)
 
     def attention(
         self, *, bias: bool = False, output_bias: bool | None = None, **changes: Any
@@ -197,7 +199,7 @@ class Parts:
 
         usual = Mixture(
             before=self.norm("post_attention_layernorm"),
-            router=replace(at.linear(router, total, self.hidden), precise=True),
+            router=at.linear(router, total, self.hidden, precise=True),
             experts=tuple(map(expert, range(total))),
             active=self.size(active),
         )
@@ -225,7 +227,7 @@ class Parts:
 class Family:
     decoders: Mapping[str, Callable[[Parts], Description]]  # by `model_type`
     gguf_configs: Mapping[str, Callable[[Fields], Config]]  # by `general.architecture`
-    # A part's name in GGUF by its own, both within a layer. The `gguf` package knows the rest.
+    # A part's name in GGUF by its own, both within a layer. It need not repeat the usual ones.
     gguf_names: Mapping[str, str] = field(default_factory=dict)
     permuted: bool = False  # GGUF interleaves the two halves of each head of queries and keys
     multimodal: tuple[str, ...] = ()  # model types that run as the text model within them

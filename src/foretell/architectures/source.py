@@ -16,9 +16,7 @@ from foretell.core.sampling import Floats
 class WeightSource(Protocol):
     """A file format's view of a model. It knows nothing of kernels."""
 
-    @property
-    def tied(self) -> bool:
-        """Whether the head and the embeddings are stored as one matrix."""
+    tied: bool  # the head and the embeddings are stored as one matrix
 
     def unused(self, description: Description) -> list[str]:
         """The tensors for which the description has no place, but for those known to be idle."""

@@ -37,9 +37,8 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
     """This process's control group and those above it. Version 2's controller has no name."""
     mount, own = root / "sys/fs/cgroup" / controller, Path()
     if (listing := root / "proc/self/cgroup").exists():
-        for _, controllers, path in (
-            line.split(":", 2) for line in listing.read_text().splitlines()
-        ):
+        for line in listing.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
             if controller in controllers.split(","):
                 own = Path(path.lstrip("/"))
     return [mount / each for each in (own, *own.parents)]
@@ -49,13 +48,8 @@ def _performance_cores() -> int:
     """On Apple silicon, whose efficiency cores would hold up every fork-join. Elsewhere it is 0."""
     count, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
     if ask := getattr(ctypes.CDLL(None), "sysctlbyname", None):
-        ask(
-            b"hw.perflevel0.physicalcpu",
-            ctypes.byref(count),
-            ctypes.byref(size),
-            None,
-            ctypes.c_size_t(0),
-        )
+        name = b"hw.perflevel0.physicalcpu"
+        ask(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
     return count.value
 
 

@@ -90,9 +90,8 @@ class Adapter:
         }
         with explained(f"{_CONFIG} of {self.name} is damaged"):
             self._check_complete([module for module in shapes if module not in terms])
-        return Changes(
-            terms, {place(name, each.shape): each for name, each in self.weights.items()}
-        )
+        weights = {place(name, each.shape): each for name, each in self.weights.items()}
+        return Changes(terms, weights)
 
     def _check_complete(self, unadapted: list[str]) -> None:
         """Its config names modules as the model that it was trained on did."""

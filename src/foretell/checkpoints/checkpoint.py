@@ -24,10 +24,8 @@ class Checkpoint:
         self._stored = config or folder.read_json("config.json")
         self.config = read_config(self.name, copy.deepcopy(self._stored), "config.json")
         # Older checkpoints have no file for these settings, and keep them in the config.
-        has_generation = folder.holds("generation_config.json")
-        self.generation = (
-            folder.read_json("generation_config.json") if has_generation else self._stored
-        )
+        file = "generation_config.json"
+        self.generation = folder.read_json(file) if folder.holds(file) else self._stored
 
     @property
     def quantization(self) -> str | None:

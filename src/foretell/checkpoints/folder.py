@@ -31,9 +31,8 @@ def digest_of(paths: Iterable[Path], *, named: bool = True) -> str:
     digest = hashlib.sha256()
     for path in paths:
         with explained(f"cannot read {path}"), path.open("rb") as file:
-            digest.update(
-                os.fsencode(path.name) * named + hashlib.file_digest(file, "sha256").digest()
-            )
+            content = hashlib.file_digest(file, "sha256").digest()
+            digest.update(os.fsencode(path.name) * named + content)
     return digest.hexdigest()
 
 
@@ -76,9 +75,8 @@ class Folder:
 
     def digest(self) -> str:
         """It changes with any file that could change a model's text. A hub's is its commit."""
-        return self.commit or digest_of(
-            sorted(p for each in _CONTENT for p in self.path.glob(each))
-        )
+        files = (path for pattern in _CONTENT for path in self.path.glob(pattern))
+        return self.commit or digest_of(sorted(files))
 
     def _missing(self, file: str) -> ForetellError:
         suffixes = {Path(name).suffix for name in self._listing()}

@@ -44,9 +44,8 @@ def snapshot(name: str, revision: str | None) -> Path:
         cached = cached_snapshot(name, revision)
         try:
             patience = _PATIENCE_SECONDS if cached and is_loadable(cached) else None
-            commit, files = _in_background(lambda: _refresh(name, revision, cached)).result(
-                patience
-            )
+            refreshing = _in_background(lambda: _refresh(name, revision, cached))
+            commit, files = refreshing.result(patience)
             if cached and cached.name == commit:
                 return cached
             return _download_all(name, revision, files)

@@ -9,7 +9,9 @@ from transformers.pytorch_utils import Conv1D
 import foretell
 from foretell import DraftModel, ForetellError
 from foretell.architectures import families
+from foretell.architectures.description import Head
 from foretell.backends.layers import LayerChoice
+from foretell.backends.native import _core
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
 from foretell.runtime.models import load_models
@@ -39,6 +41,10 @@ each_family = pytest.mark.parametrize("saved", FAMILIES, indirect=True)
 
 def test_every_family_is_tested():
     assert FAMILIES.keys() == families.FAMILIES.keys()
+
+
+def test_the_decoder_numbers_its_taps_as_descriptions_do():
+    assert (_core.BEFORE_NORM, _core.SCORED_OUTPUT) == (Head.BEFORE_NORM, Head.SCORED_OUTPUT)
 
 
 @each_model

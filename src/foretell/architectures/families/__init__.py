@@ -11,8 +11,8 @@ from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.core.errors import UnsupportedModelError, explained
 
 _FILES = (
-    "gemma", "gemma4", "gpt2", "granite", "lfm2", "llama", "mistral", "olmo", "phi3", "qwen2",
-    "qwen3", "qwen3_5", "smollm3",
+    "gemma", "gemma4", "gpt2", "granite", "lfm2", "llama", "mistral", "olmo", "olmoe", "phi3",
+    "qwen2", "qwen3", "qwen3_5", "smollm3",
 )  # fmt: skip
 _ALL: list[Family] = [import_module(f"{__name__}.{file}").FAMILY for file in _FILES]
 FAMILIES = {model_type: family for family in _ALL for model_type in family.decoders}

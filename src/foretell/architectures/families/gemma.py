@@ -31,7 +31,7 @@ def gemma(model: Parts) -> Description:
     return decoder(model, lambda at: layer(at, score_scale=scale, **at.qk_norms()))
 
 
-def _from_gguf(fields: Fields, model_type: str, period: int, layers_of_27b: int) -> Config:
+def _config(fields: Fields, model_type: str, period: int, layers_of_27b: int) -> Config:
     """Files do not hold the scale of the scores, which differs only in the 27B models."""
     config = fields.usual(model_type) | fields.windows(period)
     wide = config["hidden_size"] // config["num_attention_heads"]
@@ -42,12 +42,18 @@ def _from_gguf(fields: Fields, model_type: str, period: int, layers_of_27b: int)
     }
 
 
-def _gemma3_from_gguf(fields: Fields) -> Config:
-    return _from_gguf(fields, "gemma3_text", 6, 62) | {"rope_parameters": fields.ropes(1e6, 1e4)}
+def _gemma3_config(fields: Fields) -> Config:
+    return _config(fields, "gemma3_text", 6, 62) | {"rope_parameters": fields.ropes(1e6, 1e4)}
 
 
+NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
 FAMILY = Family(
     {"gemma2": gemma, "gemma3_text": gemma},
-    {"gemma2": lambda fields: _from_gguf(fields, "gemma2", 2, 46), "gemma3": _gemma3_from_gguf},
+    {"gemma2": lambda fields: _config(fields, "gemma2", 2, 46), "gemma3": _gemma3_config},
+    NAMES,
     multimodal=("gemma3",),
 )

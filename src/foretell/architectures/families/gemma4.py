@@ -94,7 +94,7 @@ def _with_layer_inputs(model: Parts, described: Description) -> Description:
     return replace(described, side=side, layers=layers)
 
 
-def _from_gguf(fields: Fields) -> Config:
+def _config(fields: Fields) -> Config:
     config = fields.usual("gemma4_text") | fields.windows(6)
     full, sliding = map(config["layer_types"].index, (FULL, SLIDING))
     divisors, ropes = fields.vector("rope_freqs.weight"), fields.ropes(1e6, 1e4)
@@ -123,10 +123,25 @@ def _from_gguf(fields: Fields) -> Config:
     }
 
 
+_NAMES = {
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "layer_scalar": "layer_output_scale.weight",
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+}
 FAMILY = Family(
     {"gemma4_text": gemma4},
-    {"gemma4": _from_gguf},
-    {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"},
+    {"gemma4": _config},
+    gemma.NAMES | _NAMES,
     multimodal=("gemma4",),
     per_layer=("head_dim", "num_key_value_heads"),
 )

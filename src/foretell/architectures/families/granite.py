@@ -21,7 +21,7 @@ def granite(model: Parts) -> Description:
     return model.decoder(layer, config.embedding_multiplier, logit_scale=1 / config.logits_scaling)
 
 
-def _from_gguf(fields: Fields) -> Config:
+def _config(fields: Fields) -> Config:
     if fields.get("expert_shared_feed_forward_length"):
         raise ForetellError("Granite's shared experts are not implemented")
     if not fields.get("rope.scaling.finetuned", True):  # which is what llama.cpp takes it to mean
@@ -36,5 +36,9 @@ def _from_gguf(fields: Fields) -> Config:
     )
 
 
-_TYPES = ("granite", "granitemoe")
-FAMILY = Family(dict.fromkeys(_TYPES, granite), dict.fromkeys(_TYPES, _from_gguf), permuted=True)
+FAMILY = Family(
+    {"granite": granite, "granitemoe": granite},
+    {"granite": _config, "granitemoe": _config},
+    {"block_sparse_moe.router.layer": "ffn_gate_inp"},
+    permuted=True,
+)

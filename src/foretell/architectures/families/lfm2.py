@@ -2,14 +2,7 @@
 
 from dataclasses import replace
 
-from foretell.architectures.description import (
-    Attention,
-    Description,
-    FeedForward,
-    Layer,
-    Mixture,
-    ShortConv,
-)
+from foretell.architectures.description import Description, Layer, Mixer, ShortConv
 from foretell.architectures.parts import Family, Parts
 from foretell.checkpoints.gguf.configs import Config, Fields
 from foretell.core.errors import ForetellError
@@ -17,7 +10,7 @@ from foretell.core.errors import ForetellError
 _WORDS = ("w1", "w3", "w2")
 
 
-def _mixer(at: Parts) -> ShortConv | Attention:
+def _mixer(at: Parts) -> Mixer:
     hidden, before, bias = at.hidden, at.norm("operator_norm"), at.config.conv_bias
     if at.layer_type("conv") == "conv":
         return ShortConv(
@@ -35,11 +28,11 @@ def _mixer(at: Parts) -> ShortConv | Attention:
     )
 
 
-def _feed_forward(at: Parts) -> FeedForward | Mixture:
+def _layer(at: Parts) -> Layer:
     config, before, inner = at.config, at.norm("ffn_norm"), at.size("intermediate_size")
     if config.model_type == "lfm2_moe" and at.index >= config.num_dense_layers:
         biases = at.vector("feed_forward.expert_bias", at.size("num_experts"))
-        return at.mixture(
+        experts = at.mixture(
             "feed_forward",
             words=_WORDS,
             act=None,
@@ -49,21 +42,21 @@ def _feed_forward(at: Parts) -> FeedForward | Mixture:
             biases=biases if config.use_expert_bias else None,
             routed_scale=config.routed_scaling_factor,
         )
+        return Layer(_mixer(at), experts)
     if config.model_type == "lfm2" and config.block_auto_adjust_ff_dim:
         inner = int(2 * inner / 3)
         if config.block_ffn_dim_multiplier is not None:
             inner = int(config.block_ffn_dim_multiplier * inner)
             inner += -inner % at.size("block_multiple_of")
-    return at.mlp("feed_forward", inner, words=_WORDS, act=None, before=before)
+    return Layer(_mixer(at), at.mlp("feed_forward", inner, words=_WORDS, act=None, before=before))
 
 
 def lfm2(model: Parts) -> Description:
     model = replace(model, epsilon_field="norm_eps")
-    norm = model.norm("embedding_norm")
-    return model.decoder(lambda at: Layer(_mixer(at), _feed_forward(at)), norm=norm)
+    return model.decoder(_layer, norm=model.norm("embedding_norm"))
 
 
-def _from_gguf(fields: Fields) -> Config:
+def _config(fields: Fields) -> Config:
     is_dense = fields.architecture == "lfm2"
     if is_dense and fields.get("attention.sliding_window"):
         raise ForetellError("LFM2 with a sliding window is not implemented")
@@ -77,8 +70,19 @@ def _from_gguf(fields: Fields) -> Config:
     }
 
 
-FAMILY = Family(
-    {"lfm2": lfm2, "lfm2_moe": lfm2},
-    {"lfm2": _from_gguf, "lfm2moe": _from_gguf},
-    {"feed_forward.expert_bias": "exp_probs_b.bias"},
-)
+_NAMES = {
+    "model.embedding_norm": "token_embd_norm",
+    "operator_norm": "attn_norm",
+    "conv.in_proj": "shortconv.in_proj",
+    "conv.out_proj": "shortconv.out_proj",
+    "conv.conv.weight": "shortconv.conv.weight",
+    "self_attn.out_proj": "attn_output",
+    "self_attn.q_layernorm": "attn_q_norm",
+    "self_attn.k_layernorm": "attn_k_norm",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.w2": "ffn_down",
+    "feed_forward.gate": "ffn_gate_inp",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+}
+FAMILY = Family({"lfm2": lfm2, "lfm2_moe": lfm2}, {"lfm2": _config, "lfm2moe": _config}, _NAMES)

@@ -12,10 +12,11 @@ def llama(model: Parts) -> Description:
     return model.decoder(layer)
 
 
-def _from_gguf(fields: Fields) -> Config:
+def _config(fields: Fields) -> Config:
     if not fields.get("expert_count"):
         return fields.usual("llama")
     return fields.usual("mixtral") | fields.experts("num_local_experts")
 
 
-FAMILY = Family({"llama": llama}, {"llama": _from_gguf}, permuted=True)
+_NAMES = {"block_sparse_moe.gate": "ffn_gate_inp"}  # Mixtral's router
+FAMILY = Family({"llama": llama}, {"llama": _config}, _NAMES, permuted=True)

@@ -33,7 +33,7 @@ def mixtral(model: Parts) -> Description:
     return model.decoder(layer)
 
 
-def _from_gguf(fields: Fields) -> Config:
+def _config(fields: Fields) -> Config:
     if not (beta := fields.get("attention.temperature_scale")):
         return fields.usual("llama")
     growth = {"llama_4_scaling_beta": beta, "original_max_position_embeddings": fields.trained}
@@ -42,7 +42,7 @@ def _from_gguf(fields: Fields) -> Config:
 
 FAMILY = Family(
     {"mistral": mistral, "ministral": ministral, "ministral3": ministral3, "mixtral": mixtral},
-    {"mistral3": _from_gguf},
+    {"mistral3": _config},
     permuted=True,
     multimodal=("mistral3",),
 )

@@ -1,7 +1,7 @@
-"""OLMo 2 and 3, which normalize what each block gives rather than what it takes, and OLMoE."""
+"""OLMo 2 and 3, which normalize what each block gives rather than what it takes."""
 
 from foretell.architectures.description import Description, Layer
-from foretell.architectures.parts import Family, Parts, UnimplementedError
+from foretell.architectures.parts import Family, Parts
 from foretell.checkpoints.gguf.configs import Config, Fields
 
 
@@ -19,26 +19,15 @@ def olmo(model: Parts) -> Description:
     return model.decoder(layer)
 
 
-def olmoe(model: Parts) -> Description:
-    if model.config.clip_qkv is not None:
-        raise UnimplementedError("clip_qkv")
-
-    def layer(at: Parts) -> Layer:
-        experts = at.mixture(inner="intermediate_size", normalize=at.config.norm_topk_prob)
-        mixer = at.attention(bias=at.config.attention_bias, **at.qk_norms(each_head=False))
-        return Layer(mixer, experts)
-
-    return model.decoder(layer)
-
-
-def _from_gguf(fields: Fields) -> Config:
+def _config(fields: Fields) -> Config:
     if not fields.get("attention.sliding_window"):
         return fields.usual("olmo2")
     theta = fields.rope()["rope_theta"]
     return fields.usual("olmo3", rope_parameters=fields.ropes(theta, theta)) | fields.windows(4)
 
 
-FAMILY = Family(
-    {"olmo2": olmo, "olmo3": olmo, "olmoe": olmoe},
-    {"olmo2": _from_gguf, "olmoe": lambda fields: fields.usual("olmoe") | fields.experts()},
-)
+_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+FAMILY = Family({"olmo2": olmo, "olmo3": olmo}, {"olmo2": _config}, _NAMES)

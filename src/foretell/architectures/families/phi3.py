@@ -21,7 +21,7 @@ def phi3(model: Parts) -> Description:
     return model.decoder(layer)
 
 
-def _from_gguf(fields: Fields) -> Config:
+def _config(fields: Fields) -> Config:
     share = fields.size("rope.dimension_count", fields.head_dim) / fields.head_dim
     return fields.usual("phi3") | {
         "sliding_window": fields.get("attention.sliding_window") or None,
@@ -30,4 +30,5 @@ def _from_gguf(fields: Fields) -> Config:
     }
 
 
-FAMILY = Family({"phi3": phi3}, {"phi3": _from_gguf})
+_NAMES = {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
+FAMILY = Family({"phi3": phi3}, {"phi3": _config}, _NAMES)

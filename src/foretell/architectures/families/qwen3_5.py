@@ -7,15 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from foretell.architectures.description import (
-    Attention,
-    DeltaNet,
-    Description,
-    Head,
-    Layer,
-    Mixer,
-    Mixture,
-)
+from foretell.architectures.description import Attention, DeltaNet, Description, Head, Layer
 from foretell.architectures.families import qwen3
 from foretell.architectures.parts import Family, Parts, UnimplementedError
 from foretell.checkpoints.gguf.configs import FULL, Config, Fields
@@ -66,13 +58,12 @@ def _delta_net(at: Parts) -> DeltaNet:
     )
 
 
-def _layer(at: Parts, mixer: Mixer) -> Layer:
-    block = at.mlp() if at.config.model_type == "qwen3_5_text" else qwen3.feed_forward(at)
-    if isinstance(block, Mixture):
-        shared = at.mlp("mlp.shared_expert", at.size("shared_expert_intermediate_size"))
-        gate = replace(at.linear("mlp.shared_expert_gate", 1, at.hidden), precise=True)
-        block = replace(block, shared=shared, shared_gate=gate)
-    return Layer(mixer, block)
+def _layer(at: Parts, mixer: Attention | DeltaNet) -> Layer:
+    if at.config.model_type == "qwen3_5_text":
+        return Layer(mixer, at.mlp())
+    shared = at.mlp("mlp.shared_expert", at.size("shared_expert_intermediate_size"))
+    gate = at.linear("mlp.shared_expert_gate", 1, at.hidden, precise=True)
+    return Layer(mixer, qwen3.feed_forward(at, shared=shared, shared_gate=gate))
 
 
 def qwen3_5(model: Parts) -> Description:
@@ -98,7 +89,7 @@ def multi_token_prediction(model: Parts, target: Description) -> Head:
     )
 
 
-def _from_gguf(fields: Fields) -> Config:
+def _config(fields: Fields) -> Config:
     config, heads = fields.usual(_TYPES[fields.architecture]), fields.size("ssm.time_step_rank")
     share = fields.size("rope.dimension_count") / fields.head_dim
     if fields.architecture != "qwen35":
@@ -116,9 +107,20 @@ def _from_gguf(fields: Fields) -> Config:
     }
 
 
-_GGUF_NAMES = {
+_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_ba": "ssm_ba",
+    "linear_attn.out_proj": "ssm_out",
+    "linear_attn.conv1d.weight": "ssm_conv1d.weight",
+    "linear_attn.norm": "ssm_norm",
     "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias",
+    **{f"mlp.shared_expert.{each}_proj": f"ffn_{each}_shexp" for each in ("gate", "up", "down")},
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     "mtp.fc": "nextn.eh_proj",
     "mtp.pre_fc_norm_embedding": "nextn.enorm",
     "mtp.pre_fc_norm_hidden": "nextn.hnorm",
@@ -126,8 +128,8 @@ _GGUF_NAMES = {
 }
 FAMILY = Family(
     dict.fromkeys(_TYPES.values(), qwen3_5),
-    dict.fromkeys(_TYPES, _from_gguf),
-    _GGUF_NAMES,
+    dict.fromkeys(_TYPES, _config),
+    _NAMES,
     multimodal=("qwen3_5", "qwen3_5_moe"),
     own_head=multi_token_prediction,
 )

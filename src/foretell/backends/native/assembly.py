@@ -60,15 +60,12 @@ class Assembly:
 
     def _layer(self, index: int) -> _core.Layer:
         layer = self._weights.description.layers[index]
-        return _core.Layer(
-            self._block(layer.mixer),
-            self._mixer(layer.mixer),
-            [
-                self._mixture(block) if isinstance(block, Mixture) else self._feed_forward(block)
-                for block in layer.feed_forwards
-            ],
-            self._vector(layer.scale, [1.0])[0],
-        )
+        blocks = [
+            self._mixture(block) if isinstance(block, Mixture) else self._feed_forward(block)
+            for block in layer.feed_forwards
+        ]
+        scale = self._vector(layer.scale, [1.0])[0]
+        return _core.Layer(self._block(layer.mixer), self._mixer(layer.mixer), blocks, scale)
 
     def _block(self, block: Block) -> _core.Block:
         return _core.Block(
@@ -132,17 +129,13 @@ class Assembly:
             for each in block.experts
         ]
         self.weight_bytes = others + (self.weight_bytes - others) * block.active // count
-        scales = [
-            each * block.routed_scale for each in self._vector(block.expert_scales, [1.0] * count)
-        ]
+        scales = [block.routed_scale * s for s in self._vector(block.expert_scales, [1.0] * count)]
         biases = self._vector(block.biases, [0.0] * count)
         routing = _core.Routing(block.active, block.sigmoid, block.normalize, biases, scales)
         activation = _core.Activation[block.experts[0].activation]
         return _core.Mixture(
             before=self._norm(block.before),
-            router_norm=self._norm(block.router_norm, block.router_scales)
-            if block.router_norm
-            else None,
+            router_norm=self._optional_norm(block.router_norm, block.router_scales),
             router=self.projection(*filter(None, (block.router, block.shared_gate))),
             experts=_core.Experts(experts, activation, routing),
             routed_after=self._optional_norm(block.routed_after),
@@ -168,8 +161,8 @@ class Assembly:
         weights = self._vector(norm if norm.name else scales, [1.0] * norm.size)
         return _core.Norm([each * norm.gain for each in weights], self._bias(norm), norm.epsilon)
 
-    def _optional_norm(self, norm: Norm | None) -> _core.Norm | None:
-        return self._norm(norm) if norm else None
+    def _optional_norm(self, norm: Norm | None, scales: Vector | None = None) -> _core.Norm | None:
+        return self._norm(norm, scales) if norm else None
 
     def _bias(self, part: Linear | Norm) -> list[float]:
         bias = self._weights.biases.get(part)

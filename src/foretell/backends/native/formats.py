@@ -85,9 +85,8 @@ def _q4_mix(description: Description) -> Formats:
 
 def memory_needed(formats: Formats, shared: Table | None = None) -> int:
     """Bytes, at most. A `shared` table is read from the output layer."""
-    return (
-        int(sum(_size(part) * _BITS[each] for part, each in formats.items() if part != shared)) // 8
-    )
+    bits = sum(_size(part) * _BITS[each] for part, each in formats.items() if part != shared)
+    return int(bits) // 8
 
 
 def report_widened(name: str, source: WeightSource, formats: Formats) -> None:

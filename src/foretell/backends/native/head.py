@@ -31,20 +31,18 @@ class NativeHead:
         self, checkpoint: Checkpoint | GgufCheckpoint, target: NativeModel, format: str | None
     ) -> None:
         """`checkpoint` is the head's own, or that of a target that holds one."""
+        self._target = weights = target.weights
         with explained(f"cannot load {checkpoint.name} as a draft head"):
-            self._head = head = describe_head(
-                checkpoint, target.weights.description, target.weights.name
-            )
+            self._head = head = describe_head(checkpoint, weights.description, weights.name)
             parts = head.parts()
             source = open_source(checkpoint, head.body, parts)
             format = format or stored_format(source, parts)
             formats = formats_for(head.body, parts, format, source.format_of)
             self._weights = Weights(
-                checkpoint.name, head.body, source, parts, target.weights.processor, formats
+                checkpoint.name, head.body, source, parts, weights.processor, formats
             )
             self.vocab_size, self.taps = target.vocab_size, head.taps
             self._tokens = self._token_map(checkpoint)
-        self._target = target.weights
         if not head.own_output:
             self._weights.matrices[head.body.head] = self._target.matrices[head.body.head]
         self._borrows = head.body.attentions[0].shared_layer is not None
@@ -85,7 +83,7 @@ class NativeHead:
             residual, direct = normed if head.normed_residual else states, both
 
         # With nothing to score, a pass ends as soon as the keys and values are written.
-        tap = _core.SCORED_OUTPUT if head.normed_output else _core.BEFORE_NORM
+        tap = head.SCORED_OUTPUT if head.normed_output else head.BEFORE_NORM
         wanted = [tap] if any(step.scored for step in steps) else []
         batch = [(cache.attended, step.tree.parents, step.scored) for cache, step in pairs]
         logits, tapped = self._decoder.forward(batch, residual, None, wanted, direct)

@@ -75,16 +75,13 @@ class NativeModel:
         parts, changes = description.parts(kept), _changes(name, description, adapter)
         if isinstance(checkpoint, Checkpoint) and not checkpoint.is_downloaded:
             stored = checkpoint.declared_format
-            check_memory(
-                name,
-                memory_needed(formats_for(description, parts, format or stored, lambda _: stored)),
-            )
+            expected = formats_for(description, parts, format or stored, lambda _: stored)
+            check_memory(name, memory_needed(expected))
         with explained(f"cannot load {name}"):
             source = open_source(checkpoint, description, parts)
             report_unused(name, source.unused(description))
-            formats = formats_for(
-                description, parts, format or stored_format(source, parts), source.format_of
-            )
+            chosen = format or stored_format(source, parts)
+            formats = formats_for(description, parts, chosen, source.format_of)
             check_memory(name, memory_needed(formats, shared_table(description, source, formats)))
             if not format:
                 report_widened(name, source, formats)
@@ -149,11 +146,8 @@ def _changes(name: str, description: Description, adapter: Adapter | None) -> Ch
     if adapter is None:
         return NO_CHANGES
     changes = adapter.fit(name, description.linear_shapes(), description.unused)
-    tiled = (
-        each.mixer
-        for each in description.layers
-        if isinstance(each.mixer, DeltaNet) and each.mixer.tiled
-    )
+    mixers = (layer.mixer for layer in description.layers)
+    tiled = (mixer for mixer in mixers if isinstance(mixer, DeltaNet) and mixer.tiled)
     if any(part.name in changes.terms for mixer in tiled for part in mixer.parts()):
         raise ForetellError(f"{adapter.name} changes heads that the GGUF file {name} has reordered")
     if description.tied and description.head.name in changes.weights:  # as happens in PEFT

@@ -82,12 +82,8 @@ class Weights:
         self.name = name
         self.description = description
         self.processor = processor
-        is_f32 = all(
-            each == "f32"
-            for part, each in formats.items()
-            if isinstance(part, Linear) and not part.precise
-        )
-        self.cache_format = cache or ("f32" if is_f32 else "f16")
+        held = {formats[part] for part in parts if isinstance(part, Linear) and not part.precise}
+        self.cache_format = cache or ("f32" if held <= {"f32"} else "f16")
         self._formats = formats
         self._compact: bool | None = None  # whether bf16 is held in 12 bits, once that is known
         self.matrices: dict[Linear, _core.Matrix] = {}
@@ -134,9 +130,8 @@ class Weights:
         """The first matrix, which is the output layer, settles how all hold bf16."""
         if format == "bf16" and self._compact is None:
             self._compact = compact_pays(self.processor, weights)
-        return pack(
-            self.processor, weights, "compact" if format == "bf16" and self._compact else format
-        )
+        is_compact = format == "bf16" and self._compact
+        return pack(self.processor, weights, "compact" if is_compact else format)
 
     def _load_table(self, table: Table, source: WeightSource, changes: Changes) -> None:
         head = self.description.head

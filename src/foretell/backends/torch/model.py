@@ -120,9 +120,8 @@ class TorchModel:
         self.is_recurrent = True
         for self._takes_chains in (True, False):
             with suppress(RuntimeError, ValueError):
-                if probes.continues(self, expected, self.embeddings.dtype) and probes.rolls_back(
-                    self
-                ):
+                continues = probes.continues(self, expected, self.embeddings.dtype)
+                if continues and probes.rolls_back(self):
                     return
         raise ForetellError(
             f"{self.name} keeps state outside its cache, which cannot be rolled back after a "
@@ -137,9 +136,7 @@ class TorchModel:
             outputs = self.module(
                 input_ids=ids, use_cache=True, **{self._cache_argument: state}, **inputs
             )
-            state = next(
-                filter(lambda each: each is not None, map(outputs.get, _CACHE_NAMES)), None
-            )
+            state = next((s for s in map(outputs.get, _CACHE_NAMES) if s is not None), None)
             rows.append(outputs.logits[0])
         return torch.cat(rows), state
 

@@ -58,10 +58,8 @@ class Tensor:
         view = np.memmap(self.path, np.uint8, "r", self.offset, (*self.shape[:-1], self.row_bytes))
         if self.type not in FLOATS:
             return Blocks(self.type, np.asarray(view))
-        values: NDArray[Any] = np.require(
-            view.view(FLOATS[self.type]), requirements=["ALIGNED", "ENSUREARRAY"]
-        )
-        return values
+        values: NDArray[Any] = view.view(FLOATS[self.type])
+        return np.require(values, requirements=["ALIGNED", "ENSUREARRAY"])
 
 
 @dataclass(frozen=True)
@@ -109,14 +107,14 @@ class _Header:
             return self.string()
         if kind in _NUMBERS:
             return self.number(_NUMBERS[kind])
-        item, count = (
-            (self.number("I"), self.count("items", _MOST_ITEMS)) if kind == _ARRAY else (None, 0)
-        )
+        if kind != _ARRAY:
+            raise ValueError(f"a value has the unknown type {kind}")
+        item, count = self.number("I"), self.count("items", _MOST_ITEMS)
         if item in _NUMBERS:
             dtype = np.dtype("<" + _NUMBERS[item])
             return np.frombuffer(self.take(count * dtype.itemsize), dtype)
         if item != _STRING:
-            raise ValueError(f"a value has the unknown type {kind if item is None else item}")
+            raise ValueError(f"a value has the unknown type {item}")
         start = at = self.at
         last = len(self._data) - 8
         for _ in range(count):
