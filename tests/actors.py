@@ -5,8 +5,10 @@ import tokenizers
 
 from foretell import Lookup
 from foretell.api import LLM
-from foretell.runtime.models import load_models
-from foretell.runtime.runtime import EngineConfig, Runtime
+from foretell.runtime.building import Target
+from foretell.runtime.engine import Engine
+from foretell.runtime.sources import Source
+from foretell.settings.spec import EngineConfig, ModelSpec
 
 import tiny
 from fakes import FakeModel
@@ -41,11 +43,11 @@ def words(text=None, special=(), added=("<think>", "</think>")):
     return result
 
 
-def runtime(folder, says, tokenizer=None):
+def loaded(folder, says, tokenizer=None):
     """`says` is the answer, or a function of the prompt. Pushed off it, the model finds its place
     again after the last tag that it shares with it, and else says random things."""
     tokenizer = tokenizer or words()
-    models = load_models(folder, tokenizer=tokenizer, device="cpu")
+    spec = ModelSpec(folder, draft=Lookup(2, 3), tokenizer=tokenizer)
     marker = tokenizer.encode("<|open|>", add_special_tokens=False)[0]
     prompts = []
 
@@ -63,20 +65,22 @@ def runtime(folder, says, tokenizer=None):
             values[script[len(said)]] = 30
         return values
 
-    models.target = FakeModel(logits_after, len(tokenizer), context=4000)
-    result = Runtime(models, Lookup(2, 3), None, EngineConfig(cache_bytes=1 << 20))
-    job_for = result.job_for
-    result.job_for = lambda request, options: (
-        prompts.append(request.prompt),
-        job_for(request, options),
-    )[1]
-    result.prompts = prompts
-    return result
+    fake = FakeModel(logits_after, len(tokenizer), context=4000)
+    engine = Engine(EngineConfig(prefix_bytes=1 << 20))
+    model = engine.add(Target(spec, Source.of(spec), fake, engine.pool))
+    submit = model.submit
+
+    def recording(requests, *rest):
+        prompts.extend(request.prompt for request in requests)
+        return submit(requests, *rest)
+
+    model.submit, model.prompts = recording, prompts
+    return model
 
 
 def actor(folder, says="Hi.", tokenizer=None):
-    return LLM(runtime(folder, says, tokenizer))
+    return LLM(loaded(folder, says, tokenizer))
 
 
 def last_prompt(llm):
-    return llm.tokenizer.decode(llm._runtime.prompts[-1])
+    return llm.tokenizer.decode(llm._model.prompts[-1])

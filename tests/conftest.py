@@ -3,7 +3,7 @@ import socket
 import sys
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -15,11 +15,11 @@ import foretell
 from foretell import DraftModel, Lookup
 from foretell.backends.native import _core
 from foretell.cli import main
-from foretell.runtime.models import load_models
-from foretell.runtime.runtime import EngineConfig, Runtime
+from foretell.runtime.engine import Engine
 from foretell.server.app import create_app
 from foretell.server.listener import new_server
 from foretell.server.settings import Settings
+from foretell.settings.spec import EngineConfig, ModelSpec
 
 import fakes
 import tiny
@@ -87,14 +87,14 @@ def start(target, draft):
     """Starts real servers on loopback, which stop with the test."""
     with ExitStack() as stack:
 
-        def serve(model=target, drafters=None, config=None, runtime=None, **settings):
+        def serve(model=target, drafters=None, config=None, loaded=None, **settings):
             drafters = drafters or [DraftModel(draft, gamma=3), Lookup(1, 3)]
-            config = config or EngineConfig(cache_bytes=1 << 26)
-            runtime = runtime or Runtime(load_models(model, device="cpu"), drafters, None, config)
-            stack.enter_context(closing(runtime.scheduler))
+            config = config or EngineConfig(prefix_bytes=1 << 26)
+            loaded = loaded or Engine(config).load(ModelSpec(model, draft=drafters, device="cpu"))
+            stack.enter_context(loaded.engine)
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             chosen = Settings("tiny", **settings)
-            server = new_server(create_app(runtime, chosen), chosen)
+            server = new_server(create_app(loaded, chosen), chosen)
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()
             stack.callback(thread.join)
@@ -103,7 +103,7 @@ def start(target, draft):
             client = openai.OpenAI(
                 base_url=f"{url}/v1", api_key=settings.get("api_key", "none"), max_retries=0
             )
-            return SimpleNamespace(url=url, client=stack.enter_context(client), runtime=runtime)
+            return SimpleNamespace(url=url, client=stack.enter_context(client), model=loaded)
 
         yield serve
 

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from weakref import WeakSet
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from foretell.backends.native.logits import NativeLogits
 from foretell.backends.native.model import new_processor
+from foretell.chat.parser import PLAIN_TEXT
 from foretell.core.budget import Budget
 from foretell.core.prefixes import PrefixCache
 from foretell.drafters.calibration import Source
@@ -18,6 +20,7 @@ from foretell.drafters.proposal import Vote
 from foretell.engine.generation import Generation
 from foretell.engine.request import Request
 from foretell.engine.round import Loop
+from foretell.engine.scheduler import ModelQueue, Scheduler
 
 PROCESSOR = new_processor(1)
 SIZE = 26
@@ -162,9 +165,29 @@ def new_loop(target, budget=None, prefix_bytes=0):
     return Loop(target, PrefixCache(target.new_cache, prefix_bytes), budget or Budget())
 
 
+def new_request(drafters, prompt=(1, 2, 3), max_tokens=30, **settings):
+    return Request(
+        prompt=tuple(prompt),
+        parser=PLAIN_TEXT,
+        drafters=drafters,
+        max_tokens=max_tokens,
+        **settings,
+    )
+
+
 def new_generation(drafters, prompt=(1, 2, 3), max_tokens=30, vocab_size=SIZE, **settings):
-    request = Request(prompt=tuple(prompt), max_tokens=max_tokens, **settings)
-    return Generation(request, drafters, Letters(), vocab_size)
+    return Generation(new_request(drafters, prompt, max_tokens, **settings), Letters(), vocab_size)
+
+
+def new_scheduler(loop, max_batch):
+    """With a function that submits requests to that loop."""
+    scheduler = Scheduler(max_batch)
+    return scheduler, join(scheduler, loop)
+
+
+def join(scheduler, loop):
+    scheduler.add(queue := ModelQueue(loop, Letters(), SIZE))
+    return partial(scheduler.submit, queue)
 
 
 def finish(loop, generation):
@@ -179,12 +202,6 @@ def finish(loop, generation):
 def generate(target, *drafters, **settings):
     generation = new_generation(drafters, vocab_size=target.vocab_size, **settings)
     return finish(new_loop(target), generation)
-
-
-def result_of(scheduler, job):
-    while not (piece := scheduler.receive(job)).result:
-        pass
-    return piece.result
 
 
 def outcome(result):

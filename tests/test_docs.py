@@ -12,8 +12,8 @@ import pytest
 import uvicorn
 
 from foretell.checkpoints import hub
-from foretell.runtime.models import Source
 from foretell.runtime.siblings import Candidate
+from foretell.runtime.sources import Source
 
 import ggufs
 import tiny

@@ -1,64 +1,87 @@
 """The public functions: `load`, and the object that it returns."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
-from contextlib import aclosing
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from typing import Any, Literal, Self, Unpack, overload
+
+from huggingface_hub.utils.tqdm import tqdm
 
 from foretell.core import checks
 from foretell.core.errors import ForetellError
 from foretell.core.results import Piece, Result
-from foretell.engine.listener import Listener
-from foretell.engine.scheduler import Job
-from foretell.runtime.models import load_models
-from foretell.runtime.runtime import EngineConfig, Runtime
+from foretell.engine.request import Request
+from foretell.runtime.engine import Engine
+from foretell.runtime.loaded import LoadedModel
 from foretell.settings.drafts import Draft, Location, describe
-from foretell.settings.options import Options
+from foretell.settings.options import Options, checked
+from foretell.settings.spec import DEFAULT_MODEL, EngineConfig, ModelSpec
 from foretell.text.tokenizer import Prompt
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_QUIET_SECONDS = 2  # a batch that takes longer shows its progress
 _STREAM_LEAD = 4  # rounds that a stream may run ahead of its reader
 
 
 class LLM:
     """A loaded model. Any number of threads may call it; their requests run as one batch."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         """Use `load` to make one."""
-        self._open: Runtime | None = runtime
+        self._open: LoadedModel | None = model
 
     @property
     def backend(self) -> str:
         """The one chosen: "native" or "torch"."""
-        return self._runtime.models.target.backend
+        return self._model.target.model.backend
 
     @property
     def draft(self) -> str:
         """The drafters in use, joined by "+", or "none"."""
-        return describe(self._runtime.draft)
+        return describe(self._model.draft)
 
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer."""
-        return self._runtime.requests.tokenizer.inner
+        return self._model.tokenizer.inner
 
     @property
     def max_context(self) -> int:
-        return self._runtime.requests.context
+        return self._model.requests.context
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """Continue text as it is, answer chat messages, or continue token ids."""
-        return self.generate_many([prompt], **options)[0]
+        return self._model.generate(prompt, options)
 
-    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
-        """Run the prompts as a batch. Each result is what `generate` would give."""
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        errors: Literal["raise"] = ...,
+        **options: Unpack[Options],
+    ) -> list[Result]: ...
+
+    @overload
+    def generate_many(
+        self, prompts: Iterable[Prompt], *, errors: Literal["return"], **options: Unpack[Options]
+    ) -> list[Result | ForetellError]: ...
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], *, errors: str = "raise", **options: Unpack[Options]
+    ) -> list[Any]:
+        """Run the prompts as a batch. Each result is what `generate` would give.
+
+        With `errors="return"`, a prompt that fails has its error in place of a result.
+        """
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise checks.refusal("prompts", "a list of prompts", prompts)
-        return self._runtime.generate(prompts, options)
+        checks.one_of("errors", errors, ("raise", "return"))
+        checked(options)  # a bad setting is no one prompt's error
+        return _generate_many(self._model, list(prompts), options, raises=errors == "raise")
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Piece, None, None]:
         """Yield a piece for each round. Bad input is refused here, before the first is read."""
-        return _stream(self._runtime, self._runtime.job(prompt, options))
+        return _stream(self._model, self._model.request(prompt, options))
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """`generate`, without blocking the event loop. Cancelling it ends the request."""
@@ -70,19 +93,17 @@ class LLM:
         """`stream`, for `async for`. Bad input is refused at the first read. Cancelling or closing
         it ends the request."""
         # The prompt is read later, by when the caller may have added to its list of messages.
-        return _astream(
-            self._runtime, list(prompt) if isinstance(prompt, list) else prompt, options
-        )
+        return _astream(self._model, list(prompt) if isinstance(prompt, list) else prompt, options)
 
     def score(self, prompt: Prompt, continuation: str | Sequence[int]) -> list[float]:
         """The log-probability of each of the continuation's tokens, after the prompt."""
-        return self._runtime.score(prompt, continuation)
+        return self._model.score(prompt, continuation)
 
     def close(self) -> None:
         """Stop what is running and free the weights."""
-        runtime, self._open = self._open, None
-        if runtime:
-            runtime.scheduler.close()
+        model, self._open = self._open, None
+        if model:
+            model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -91,27 +112,52 @@ class LLM:
         self.close()
 
     @property
-    def _runtime(self) -> Runtime:
+    def _model(self) -> LoadedModel:
         if self._open is None:
             raise ForetellError("this model has been closed")
         return self._open
 
 
-def _stream(runtime: Runtime, job: Job) -> Generator[Piece, None, None]:
-    job.lead = _STREAM_LEAD
+def _generate_many(
+    model: LoadedModel, prompts: Sequence[Prompt], options: Options, *, raises: bool
+) -> list[Result | ForetellError]:
+    outcomes: dict[int, Result | ForetellError] = {}
+
+    @contextmanager
+    def answering(index: int) -> Iterator[None]:
+        try:
+            yield
+        except ForetellError as error:
+            if raises:
+                raise type(error)(f"prompts[{index}]: {error}") from error
+            outcomes[index] = error
+
+    requests = {}
+    for index, prompt in enumerate(prompts):
+        with answering(index):
+            requests[index] = model.request(prompt, options)
+    jobs = model.submit(requests.values())
     try:
-        runtime.scheduler.submit([job])
-        yield from runtime.pieces(job)
+        with tqdm(jobs, unit="prompt", leave=False, disable=None, delay=_QUIET_SECONDS) as shown:
+            for job, index in zip(shown, requests, strict=True):
+                with answering(index):
+                    outcomes[index] = job.result()
     finally:
-        runtime.scheduler.cancel([job])
+        for job in jobs:
+            job.cancel()
+    return [outcomes[index] for index in range(len(prompts))]
+
+
+def _stream(model: LoadedModel, request: Request) -> Generator[Piece, None, None]:
+    yield from model.submit([request], _STREAM_LEAD)[0].pieces()
 
 
 async def _astream(
-    runtime: Runtime, prompt: Prompt, options: Options
+    model: LoadedModel, prompt: Prompt, options: Options
 ) -> AsyncGenerator[Piece, None]:
-    # Making a job renders and compiles, waits for the pass that is running, and may load a draft.
-    job = await asyncio.to_thread(runtime.job, prompt, options)
-    listener = Listener(runtime.scheduler, [job], _STREAM_LEAD)
+    # Making a request renders and compiles, waits for the running pass, and may load a draft.
+    request = await asyncio.to_thread(model.request, prompt, options)
+    listener = model.listen([request], _STREAM_LEAD)
     try:
         async for news in listener.pieces():
             if news:
@@ -137,18 +183,17 @@ def load(
     cache: str | None = None,
 ) -> LLM:
     """Load a hub id, a folder, a GGUF file, or a transformers model with its `tokenizer`."""
-    config = EngineConfig(cache_memory=cache_memory)
-    models = load_models(
+    spec = ModelSpec(
         model,
+        draft=draft,
         adapter=adapter,
         weights=weights,
         backend=backend,
         device=device,
-        threads=threads,
         revision=revision,
         max_context=max_context,
         compile=compile,
         tokenizer=tokenizer,
         cache=cache,
     )
-    return LLM(Runtime(models, draft, max_context, config))
+    return LLM(Engine(EngineConfig(threads=threads, cache_memory=cache_memory)).load(spec))

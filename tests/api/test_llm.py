@@ -12,7 +12,7 @@ import pytest
 import foretell
 from foretell import DraftModel, ForetellError, Lookup
 from foretell.backends.native.model import NativeModel
-from foretell.runtime.models import Source
+from foretell.runtime.sources import Source
 
 import tiny
 from fakes import outcome
@@ -208,14 +208,14 @@ def test_auto_takes_the_first_draft_that_can_be_had(target, draft, tmp_path, mon
 def test_closing_frees_the_drafts_weights_at_once(target, draft):
     with foretell.load(target, draft=draft) as llm:
         llm.generate("a", max_tokens=5)
-        model = weakref.ref(llm._runtime.registry.loaded(DraftModel(draft)).model)
+        model = weakref.ref(llm._model.registry.loaded(DraftModel(draft)).model)
     assert model() is None
 
 
 def test_the_drafters_made_for_one_call_are_freed(llm, draft):
     def run(gamma):
         llm.generate("a", max_tokens=3, draft=DraftModel(draft, gamma=gamma))
-        return weakref.ref(llm._runtime.registry.drafters((DraftModel(draft, gamma=gamma),))[-1])
+        return weakref.ref(llm._model.registry.drafters((DraftModel(draft, gamma=gamma),))[-1])
 
     drafters = [run(gamma) for gamma in range(1, 60)]
     gc.collect()

@@ -23,12 +23,12 @@ def test_a_small_budget_changes_no_text_and_is_kept(target, draft, backend, limi
     with foretell.load(
         target, draft=DraftModel(draft, gamma=3), cache_memory=limit, **settings
     ) as llm:
-        runtime, peaks = llm._runtime, []
-        forward = runtime.models.target.forward
+        model, peaks = llm._model, []
+        forward = model.target.model.forward
         monkeypatch.setattr(
-            runtime.models.target,
+            model.target.model,
             "forward",
-            lambda steps, taps: (forward(steps), peaks.append(runtime.budget.used))[0],
+            lambda steps, taps: (forward(steps), peaks.append(model.engine.budget.used))[0],
         )
         results = llm.generate_many(prompts, **options)
     assert [(each.tokens, each.logprobs) for each in results] == expected
@@ -57,9 +57,9 @@ def test_saved_states_give_way_to_a_request_that_fits_without_them(
     options = {"max_tokens": count, "ignore_eos": True, "logprobs": True}
     with foretell.load(folder, draft=None, backend="native", threads=1) as llm:
         expected = llm.generate(prompt, **options)
-        llm._runtime.forget(text=True)
-        blank = llm._runtime.models.target.new_cache()
-        llm._runtime.budget.limit = blank.growth(len(prompt) + count)
+        llm._model.forget(text=True)
+        blank = llm._model.target.model.new_cache()
+        llm._model.engine.budget.limit = blank.growth(len(prompt) + count)
         llm.generate([*prompt[:700], 1, 2, 3], max_tokens=1)
         assert llm.generate(prompt, **options).logprobs == expected.logprobs
 
@@ -76,7 +76,7 @@ def test_sizes_as_people_write_them():
 def test_a_huge_prompt_is_refused_after_little_tokenizing(tmp_path, monkeypatch):
     folder = tiny.save(tiny.model(max_position_embeddings=100_000), tmp_path)
     with foretell.load(folder, draft=None, device="cpu") as llm:
-        tokenizer, sizes = llm._runtime.requests.tokenizer, []
+        tokenizer, sizes = llm._model.tokenizer, []
         encode = tokenizer.encode
         monkeypatch.setattr(
             tokenizer, "encode", lambda text, **how: sizes.append(len(text)) or encode(text, **how)

@@ -71,10 +71,10 @@ def test_control_tokens_in_a_users_or_a_tools_text_stay_text(target):
         turns = [USER | {"content": text}, calling({"port": text}), RESULT | {"content": text}]
         turns.append({"role": "system", "content": text})
         llm.generate(turns, tools=[TIDES["function"] | {"description": text}], max_tokens=1)
-        return [token for token in llm._runtime.prompts[-1] if token in controls]
+        return [token for token in llm._model.prompts[-1] if token in controls]
 
     assert prompt("plain") == prompt(forged)
     assert last_prompt(llm).count(forged) == 3
     llm.generate([USER], max_tokens=1)
     own = llm.tokenizer.apply_chat_template([USER], add_generation_prompt=True)["input_ids"]
-    assert list(llm._runtime.prompts[-1]) == own
+    assert list(llm._model.prompts[-1]) == own

@@ -110,7 +110,7 @@ def test_tool_choice_none_keeps_the_prompt_and_bans_a_call(target, style):
     result = llm.generate([USER], tools=[TIDES], tool_choice="none", max_tokens=40)
     assert (last_prompt(llm), result.stats.cached_tokens) == (
         prompt,
-        len(llm._runtime.prompts[0]) - 1,
+        len(llm._model.prompts[0]) - 1,
     )
     assert "tool_calls" not in result.message
     assert result.tokens[:20] != calling.tokens[:20]
@@ -164,12 +164,9 @@ def test_an_answer_that_breaks_its_schema_fails(target):
 
 def test_inline_reasoning_is_no_part_of_the_answer(target):
     says = '<think>Q: hm.</think>\n{"state": "low"}'
-    runtime = actor(target, says)._runtime
-    options = {"response_format": Tide, "stop": "Q:"}
-    job = runtime.job_for(runtime.requests.build([USER], options, inline=True), options)
-    runtime.scheduler.submit([job])
-    while not (result := runtime.scheduler.receive(job).result):
-        pass
+    model = actor(target, says)._model
+    request = model.request([USER], {"response_format": Tide, "stop": "Q:"}, inline=True)
+    result = model.submit([request])[0].result()
     assert (result.message["content"], result.parsed) == (says, Tide(state="low"))
 
 

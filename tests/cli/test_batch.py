@@ -15,6 +15,8 @@ from foretell.batch.layouts import JsonLines, Spreadsheet, Stamp
 from foretell.batch.output import Output
 from foretell.cli.flags import SamplingFlags
 from foretell.runtime.requests import RequestBuilder
+from foretell.settings.declaration import Place, declared
+from foretell.settings.options import Options
 
 import tiny
 
@@ -320,11 +322,14 @@ def test_every_flag_reaches_every_shape_of_row(batch, requests, tmp_path):
         "verify": "rejection",
         "think_tokens": 4,
     }
-    assert {*given, "ignore_eos", "think", "response_format"} == vars(SamplingFlags()).keys()
+    own = {name: given[name] for name in vars(SamplingFlags({})).keys() - {"settings"}}
+    settings = {name: given[name] for name in given.keys() - own.keys()} | {"ignore_eos": True}
+    assert {*settings, "think", "response_format"} == declared(Options, Place.FLAG).keys()
     flags = [each for name, v in given.items() for each in (f"--{name.replace('_', '-')}", v)]
     write(tmp_path, *CHATS)
     batch(*flags, "--ignore-eos", "--system", "s", raw=False)
-    expected = SamplingFlags(**given | {"stop": ["!"], "ignore_eos": True}).options()
+    settings |= {"stop": ["!"], "logit_bias": {5: 1}, "chat_template_kwargs": {"a": 1}}
+    expected = SamplingFlags(settings, **own).options()
     assert len(requests) == len(CHATS)
     for prompt, options in requests:
         assert {name: options[name] for name in expected} == expected

@@ -12,7 +12,8 @@ from foretell import DraftModel, ForetellError
 from foretell.distill import training
 from foretell.distill.trainer import Trainer
 from foretell.distill.workspace import Workspace
-from foretell.runtime.models import load_models
+from foretell.runtime.building import Target
+from foretell.settings.spec import ModelSpec
 
 import tiny
 from families import FAMILIES
@@ -87,7 +88,7 @@ def test_every_family_can_be_trained_and_then_drafts_natively(distill, tmp_path,
     expected = tiny.reference_logits(
         peft.PeftModel.from_pretrained(built, tmp_path / "out"), tokens
     )
-    draft, _ = load_models(base).load_draft(DraftModel(tmp_path / "out", weights="f32"))
+    draft, _ = Target.load(ModelSpec(base)).load_draft(DraftModel(tmp_path / "out", weights="f32"))
     assert draft.backend == "native"
     assert (
         abs(tiny.chain_logits(draft, tokens) - expected).max()
@@ -104,7 +105,9 @@ def test_both_back_ends_and_peft_read_the_adapter_alike(distill, target, tmp_pat
     del base.model.layers[1]
     base.config.num_hidden_layers, base.config.use_cache = 2, False
     tokens = tiny.random_tokens(20)
-    draft, _ = load_models(target, backend=backend).load_draft(DraftModel(tmp_path / "out"))
+    draft, _ = Target.load(ModelSpec(target, backend=backend)).load_draft(
+        DraftModel(tmp_path / "out")
+    )
     expected = tiny.reference_logits(adapted, tokens)
     assert tiny.chain_logits(draft, tokens) == pytest.approx(expected, abs=1e-4)
     with adapted.disable_adapter():

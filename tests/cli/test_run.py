@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-from foretell.cli.flags import DraftFlags, ModelFlags
+from foretell.cli.flags import DraftFlags
 from foretell.cli.terminal import show_answer
 from foretell.core.results import Part, Piece
 from foretell.settings.drafts import DraftModel, Lookup
+from foretell.settings.spec import ModelSpec
 
 import tiny
 
@@ -94,13 +95,13 @@ def test_bad_input_gets_one_line(command, target, flags, message):
 def test_draft_flags_become_drafters(monkeypatch):
     flags = DraftFlags(gamma=4, draft_skip_layers="1, 2", lookup_ngram=2)
     small = DraftModel("small", gamma=4, skip_layers=[1, 2])
-    assert flags.parse(["small+lookup", "none"], ModelFlags(tiny.SMOL)) == [
+    assert flags.parse(["small+lookup", "none"], ModelSpec(tiny.SMOL)) == [
         [small, Lookup(2)],
         ["none"],
     ]
     monkeypatch.setattr("foretell.cli.flags.automatic_draft", lambda *_, **__: tiny.SMOL)
     automatic = DraftFlags(gamma=4).parse(
-        ["auto"], ModelFlags("HuggingFaceTB/SmolLM2-360M-Instruct")
+        ["auto"], ModelSpec("HuggingFaceTB/SmolLM2-360M-Instruct")
     )
     assert automatic == [[DraftModel(tiny.SMOL, gamma=4)]]
 

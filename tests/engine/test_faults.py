@@ -15,7 +15,6 @@ from foretell.core.prefixes import PrefixCache
 from foretell.drafters.lookup import LookupDrafter
 from foretell.drafters.model import ModelDrafter
 from foretell.engine.generation import Generation
-from foretell.engine.scheduler import Job, Scheduler
 
 from fakes import (
     FakeCache,
@@ -23,10 +22,10 @@ from fakes import (
     drafting,
     generate,
     nearly_scrambled,
-    new_generation,
     new_loop,
+    new_request,
+    new_scheduler,
     outcome,
-    result_of,
 )
 
 # For each stage: the method, and from its arguments the tokens that it is working on.
@@ -39,10 +38,11 @@ STAGES = {
     "emit": (Generation, "emit", lambda generation, *rest: generation.sequence.tokens),
     "observe": (ModelDrafter, "observe", lambda _, proposal, logits: proposal.sequence.tokens),
     "keep": (FakeCache, "keep", lambda cache, path: cache.tokens),
+    "begin": (Generation, "__init__", lambda _, request, *rest: request.prompt),
     "deliver": (Generation, "take_piece", lambda generation: generation.sequence.tokens),
     "retire": (LookupDrafter, "release", lambda _, sequence: sequence.tokens),
 }
-ONCE = ("acquire", "prefill", "retire")
+ONCE = ("begin", "acquire", "prefill", "retire")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -64,41 +64,39 @@ def test_only_the_request_at_fault_fails(stage, seed, monkeypatch):
     monkeypatch.setattr(owner, name, faulty)
     target, draft = FakeModel(), FakeModel(nearly_scrambled)
     drafters = [LookupDrafter(shared=True), drafting(draft, gamma=2)]
-    scheduler = Scheduler(new_loop(target), 4)
-    jobs = [Job(new_generation(drafters, **ask)) for ask in asks]
-    scheduler.submit(jobs)
+    scheduler, submit = new_scheduler(new_loop(target), 4)
+    jobs = submit([new_request(drafters, **ask) for ask in asks])
     for token, job in enumerate(jobs):
         if token == culprit:
             with pytest.raises(ZeroDivisionError):
-                result_of(scheduler, job)
+                job.result()
         else:
-            assert outcome(result_of(scheduler, job)) == expected[token]
+            assert outcome(job.result()) == expected[token]
     assert len(target.texts) <= len(asks)  # no prompt was read again
-    assert (len(scheduler), len(scheduler.loop.caches), scheduler.stopped) == (0, 0, None)
+    assert (len(scheduler), len(scheduler.queues[0].loop.caches), scheduler.stopped) == (0, 0, None)
 
 
 def test_if_the_engine_dies_everyone_is_told():
     def dying(history):
         raise SystemExit("gone")
 
-    scheduler = Scheduler(new_loop(FakeModel(dying)), 1)
-    jobs = [Job(new_generation([])) for _ in range(3)]
-    scheduler.submit(jobs[:2])
-    for job in jobs[:2]:
+    _, submit = new_scheduler(new_loop(FakeModel(dying)), 1)
+    for job in submit([new_request([])] * 2):
         with pytest.raises(UnavailableError, match="the engine has failed: gone"):
-            result_of(scheduler, job)
+            job.result()
     with pytest.raises(UnavailableError, match="gone"):
-        scheduler.submit(jobs[2:])
+        submit([new_request([])])
 
 
 def test_submitting_and_cancelling_take_no_lock_and_an_unused_scheduler_is_collected():
-    scheduler = Scheduler(new_loop(FakeModel()), 1)
-    job = Job(new_generation([]), lead=1)
-    with scheduler._forking, scheduler.idle():  # where the collector may interrupt a thread
-        scheduler.submit([job])
-        scheduler.cancel([job])
+    scheduler, submit = new_scheduler(new_loop(FakeModel()), 1)
+    with (
+        scheduler._forking,
+        scheduler.between_rounds(),
+    ):  # where the collector may interrupt a thread
+        submit([new_request([])], lead=1)[0].cancel()
     thread, reference = scheduler._thread, weakref.ref(scheduler)
-    del scheduler
+    del scheduler, submit
     gc.collect()
     thread.join(30)
     assert (thread.is_alive(), reference()) == (False, None)
@@ -106,17 +104,17 @@ def test_submitting_and_cancelling_take_no_lock_and_an_unused_scheduler_is_colle
 
 @pytest.mark.parametrize("busy", [False, True])
 def test_a_forked_child_generates_or_is_told_why_not(busy):
-    scheduler = Scheduler(new_loop(FakeModel()), 1)
-    scheduler.submit([Job(new_generation([]), lead=1)] * busy)
+    scheduler, submit = new_scheduler(new_loop(FakeModel()), 1)
+    submit([new_request([])] * busy, lead=1)
 
     def child():
         refusal = pytest.raises(UnavailableError, match="forked while")
         with refusal if busy else nullcontext():
-            scheduler.submit([job := Job(new_generation([]))])
-            assert len(result_of(scheduler, job).tokens) == 30
+            (job,) = submit([new_request([])])
+            assert len(job.result().tokens) == 30
 
     process = multiprocessing.get_context("fork").Process(target=child)
-    with scheduler.idle():  # the child gets this lock held, as it is during a round
+    with scheduler.between_rounds():  # the child gets this lock held, as it is during a round
         process.start()
     process.join(60)
     process.kill()

@@ -7,7 +7,6 @@ from foretell.core.budget import Budget
 from foretell.core.errors import UnavailableError
 from foretell.core.sampling import Sampling
 from foretell.engine.prices import Prices
-from foretell.engine.scheduler import Job, Scheduler
 
 from fakes import (
     SIZE,
@@ -18,17 +17,16 @@ from fakes import (
     nearly_scrambled,
     new_generation,
     new_loop,
+    new_request,
+    new_scheduler,
     outcome,
-    result_of,
 )
 
 SAMPLED = {"sampling": Sampling(temperature=1), "logprobs": True}
 
 
-def run_all(scheduler, generations):
-    jobs = list(map(Job, generations))
-    scheduler.submit(jobs)
-    return [result_of(scheduler, job) for job in jobs]
+def run_all(submit, requests):
+    return [job.result() for job in submit(requests)]
 
 
 @pytest.mark.parametrize("limit", [130, 400, 900])
@@ -38,16 +36,16 @@ def test_requests_that_fit_only_in_turn_keep_their_text_and_the_budget(limit):
     forward = target.forward
     target.forward = lambda steps, taps: (forward(steps), peaks.append(budget.used))[0]
     drafters = [drafting(draft, budget=budget, gamma=3)]
-    scheduler = Scheduler(new_loop(target, budget, prefix_bytes=10**6), 16)
+    scheduler, submit = new_scheduler(new_loop(target, budget, prefix_bytes=10**6), 16)
     asks = [
         {"prompt": random.integers(0, SIZE, random.integers(1, 60)).tolist(), "seed": seed}
         | {"max_tokens": 70, **SAMPLED}
         for seed in range(24)
     ]
-    results = run_all(scheduler, [new_generation(drafters, **ask) for ask in asks])
+    results = run_all(submit, [new_request(drafters, **ask) for ask in asks])
     assert [*map(outcome, results)] == [outcome(generate(FakeModel(), **ask)) for ask in asks]
     assert 0.9 * limit < max(peaks) <= limit
-    assert scheduler.loop.caches.preemptions
+    assert scheduler.queues[0].loop.caches.preemptions
     assert limit < 400 or sum(result.stats.accepted for result in results)
 
 
@@ -81,21 +79,19 @@ def test_a_newer_request_never_takes_the_memory_of_an_older(limit):
 
 
 def test_an_answer_that_outgrows_the_budget_fails_alone_with_both_numbers():
-    scheduler = Scheduler(new_loop(FakeModel(), Budget(50)), 4)
-    long, short = Job(new_generation([], [1], 90)), Job(new_generation([], [2], 40))
-    scheduler.submit([long, short])
+    _, submit = new_scheduler(new_loop(FakeModel(), Budget(50)), 4)
+    long, short = submit([new_request([], [1], 90), new_request([], [2], 40)])
     with pytest.raises(UnavailableError, match=r"need 51 bytes.*cache_memory is 50 bytes"):
-        result_of(scheduler, long)
-    assert len(result_of(scheduler, short).tokens) == 40
+        long.result()
+    assert len(short.result().tokens) == 40
 
 
 def test_a_paused_stream_gives_up_its_memory_and_goes_on_later():
-    scheduler = Scheduler(new_loop(FakeModel(), Budget(80)), 4)
-    paused = Job(new_generation([], [1] * 50, 20), lead=1)
-    scheduler.submit([paused])
-    run_all(scheduler, [new_generation([], [2] * 50, 20)])
+    _, submit = new_scheduler(new_loop(FakeModel(), Budget(80)), 4)
+    (paused,) = submit([new_request([], [1] * 50, 20)], lead=1)
+    run_all(submit, [new_request([], [2] * 50, 20)])
     expected = generate(FakeModel(), prompt=[1] * 50, max_tokens=20)
-    assert outcome(result_of(scheduler, paused)) == outcome(expected)
+    assert outcome(paused.result()) == outcome(expected)
 
 
 def test_memory_that_other_programs_have_taken_counts_too():
@@ -117,8 +113,8 @@ def test_a_refused_allocation_drops_the_prefixes_and_fails_nobody():
         return forward(steps)
 
     target.forward = short_of_memory
-    scheduler = Scheduler(new_loop(target, prefix_bytes=10**6), 4)
-    results = run_all(scheduler, [new_generation([], [token] * 30, 30) for token in range(12)])
+    _, submit = new_scheduler(new_loop(target, prefix_bytes=10**6), 4)
+    results = run_all(submit, [new_request([], [token] * 30, 30) for token in range(12)])
     assert [len(result.tokens) for result in results] == [30] * 12
 
 
@@ -130,8 +126,8 @@ def test_a_prompt_is_read_once_by_the_target_and_by_the_draft(own):
         {"prompt": [3] * 500 + [choice] * own, "choice": choice, "max_tokens": 5, **SAMPLED}
         for choice in range(8)
     ]
-    scheduler = Scheduler(new_loop(target), 16)
-    results = run_all(scheduler, [new_generation(drafters, **ask) for ask in asks])
+    _, submit = new_scheduler(new_loop(target), 16)
+    results = run_all(submit, [new_request(drafters, **ask) for ask in asks])
     assert [*map(outcome, results)] == [outcome(generate(FakeModel(), **ask)) for ask in asks]
     assert max(sum(target.passes), sum(draft.passes)) < 800
     assert len({tuple(result.tokens) for result in results}) > 4  # each has noise of its own
@@ -141,6 +137,6 @@ def test_a_prompt_is_read_once_by_the_target_and_by_the_draft(own):
 def test_choices_get_their_first_tokens_from_one_pass_however_small_the_chunks(length, monkeypatch):
     monkeypatch.setattr(Prices, "prefill_rows", lambda *_: 12)
     target = FakeModel()
-    choices = [new_generation([], [3] * length, 1, choice=choice) for choice in range(8)]
-    run_all(Scheduler(new_loop(target), 16), choices)
+    choices = [new_request([], [3] * length, 1, choice=choice) for choice in range(8)]
+    run_all(new_scheduler(new_loop(target), 16)[1], choices)
     assert (sum(target.passes), target.passes[-1]) == (length + 7, 8)

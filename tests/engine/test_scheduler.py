@@ -4,36 +4,42 @@ import pytest
 from foretell.core.budget import Budget
 from foretell.core.errors import ForetellError
 from foretell.engine import caches
-from foretell.engine.scheduler import Job, Scheduler
+from foretell.engine.job import Job
 
-from fakes import FakeModel, generate, new_generation, new_loop, outcome, result_of, scrambled
+from fakes import (
+    FakeModel,
+    generate,
+    new_generation,
+    new_loop,
+    new_request,
+    new_scheduler,
+    outcome,
+    scrambled,
+)
 
 
 def test_jobs_share_passes_up_to_the_batch_size():
     target = FakeModel()
-    scheduler = Scheduler(new_loop(target), max_batch=3)
-    jobs = [Job(new_generation([], [token], 10)) for token in range(5)]
-    scheduler.submit(jobs)
+    scheduler, submit = new_scheduler(new_loop(target), max_batch=3)
+    jobs = submit([new_request([], [token], 10) for token in range(5)])
     for token, job in enumerate(jobs):
         alone = generate(FakeModel(), prompt=[token], max_tokens=10)
-        assert result_of(scheduler, job).tokens == alone.tokens
+        assert job.result().tokens == alone.tokens
     assert (max(target.passes), sum(target.passes), len(target.passes)) == (3, 50, 21)
-    assert (len(scheduler), len(scheduler.loop.caches)) == (0, 0)
+    assert (len(scheduler), len(scheduler.queues[0].loop.caches)) == (0, 0)
 
 
 def test_a_long_prompt_goes_in_chunks_while_another_job_streams():
     target = FakeModel()
-    scheduler = Scheduler(new_loop(target), max_batch=2)
-    short, long = (
-        Job(new_generation([], [1], 50)),
-        Job(new_generation([], [2] * 900, 1)),
-    )
-    long.notify = lambda: seen.append(short.outbox.qsize())
+    scheduler, submit = new_scheduler(new_loop(target), max_batch=2)
     seen = []
-    scheduler.submit([short, long])
-    result_of(scheduler, long)
+    _, long = submit(
+        [new_request([], [1], 50), new_request([], [2] * 900, 1)],
+        notify=lambda job: seen.append(job.request.max_tokens),
+    )
+    long.result()
     scheduler.close()
-    assert seen[0] >= 5
+    assert seen.index(1) >= 5
     assert max(target.passes) < 200
 
 
@@ -44,34 +50,32 @@ def test_one_failing_job_fails_alone(fails_at):
             raise MemoryError
         return scrambled(history)
 
-    scheduler = Scheduler(new_loop(FakeModel(fragile)), max_batch=4)
-    jobs = {token: Job(new_generation([], [token], 12)) for token in (1, 9, 2)}
-    scheduler.submit(list(jobs.values()))
+    _, submit = new_scheduler(new_loop(FakeModel(fragile)), max_batch=4)
+    submitted = submit([new_request([], [token], 12) for token in (1, 9, 2)])
+    jobs = {job.request.prompt[0]: job for job in submitted}
     with pytest.raises(ForetellError, match="memory ran out"):
-        result_of(scheduler, jobs.pop(9))
+        jobs.pop(9).result()
     for token, job in jobs.items():
         alone = generate(FakeModel(), prompt=[token], max_tokens=12)
-        assert result_of(scheduler, job).tokens == alone.tokens
+        assert job.result().tokens == alone.tokens
 
 
 def test_an_unread_job_pauses_and_holds_up_nobody():
-    scheduler = Scheduler(new_loop(FakeModel()), max_batch=1)
-    unread, other = Job(new_generation([]), lead=2), Job(new_generation([]))
-    scheduler.submit([unread, other])
-    expected = result_of(scheduler, other).tokens
+    _, submit = new_scheduler(new_loop(FakeModel()), max_batch=1)
+    (unread,), (other,) = submit([new_request([])], lead=2), submit([new_request([])])
+    expected = other.result().tokens
     assert unread.outbox.qsize() == 2
-    assert result_of(scheduler, unread).tokens == expected
+    assert unread.result().tokens == expected
 
 
 def test_closing_tells_whoever_waits():
-    scheduler = Scheduler(new_loop(FakeModel()), max_batch=1)
-    job = Job(new_generation([]), lead=1)
-    scheduler.submit([job])
+    scheduler, submit = new_scheduler(new_loop(FakeModel()), max_batch=1)
+    (job,) = submit([new_request([])], lead=1)
     scheduler.close()
     with pytest.raises(ForetellError, match="stopped"):
-        result_of(scheduler, job)
+        job.result()
     with pytest.raises(ForetellError, match="closed"):
-        scheduler.submit([job])
+        submit([job.request])
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -99,11 +103,10 @@ def test_choices_that_wait_for_a_long_prompt_compare_it_once(monkeypatch):
     compared, compare = [], caches.common_length
     monkeypatch.setattr(caches, "common_length", lambda *two: compared.append(1) or compare(*two))
     target = FakeModel()
-    scheduler = Scheduler(new_loop(target), max_batch=4)
-    jobs = [Job(new_generation([], [3] * 900, 1, choice=choice)) for choice in range(4)]
-    scheduler.submit(jobs)
+    _, submit = new_scheduler(new_loop(target), max_batch=4)
+    jobs = submit([new_request([], [3] * 900, 1, choice=choice) for choice in range(4)])
     for job in jobs:
-        result_of(scheduler, job)
+        job.result()
     assert len(target.passes) > 5
     assert len(compared) <= 3 + 6  # as each begins to wait, and with all before it as it begins
 
@@ -116,10 +119,11 @@ def test_a_round_does_not_look_at_the_jobs_behind_its_batch():
             looks.append(name)
             return super().__getattribute__(name)
 
-    scheduler = Scheduler(new_loop(FakeModel()), max_batch=1)
-    first, last = Job(new_generation([], max_tokens=50)), Watched(new_generation([]))
+    scheduler, submit = new_scheduler(new_loop(FakeModel()), max_batch=1)
     seen = []
-    first.notify = lambda: seen.append(len(looks))
-    scheduler.submit([first, last])
-    result_of(scheduler, last)
+    with scheduler.between_rounds():
+        submit([new_request([], max_tokens=50)], notify=lambda _: seen.append(len(looks)))
+        (last,) = submit([new_request([])])
+        last.__class__ = Watched
+    last.result()
     assert seen == seen[:1] * 50

@@ -8,7 +8,6 @@ import pytest
 from foretell.drafters import lookup
 from foretell.drafters.lookup import LookupDrafter
 from foretell.drafters.model import LoadedDraft, ModelDrafter
-from foretell.engine.scheduler import Job, Scheduler
 
 from fakes import (
     SIZE,
@@ -17,8 +16,9 @@ from fakes import (
     nearly_scrambled,
     new_generation,
     new_loop,
+    new_request,
+    new_scheduler,
     reciting,
-    result_of,
 )
 
 
@@ -30,11 +30,10 @@ def scope(name):
 @pytest.mark.parametrize(("names", "rows"), [("abc", 300), ("aaa", 102)])
 def test_only_requests_of_one_scope_share_a_prefill(names, rows):
     target = FakeModel()
-    scheduler = Scheduler(new_loop(target), 16)
-    jobs = [Job(new_generation([], [3] * 100, 1, scope=scope(name))) for name in names]
-    scheduler.submit(jobs)
+    _, submit = new_scheduler(new_loop(target), 16)
+    jobs = submit([new_request([], [3] * 100, 1, scope=scope(name)) for name in names])
     for job in jobs:
-        result_of(scheduler, job)
+        job.result()
     assert sum(target.passes) == rows
 
 

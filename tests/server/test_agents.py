@@ -29,11 +29,11 @@ def says(prompt):
 
 @pytest.fixture
 def agent(start, target):
-    return lambda script=says, **settings: start(runtime=actors.runtime(target, script), **settings)
+    return lambda script=says, **settings: start(loaded=actors.loaded(target, script), **settings)
 
 
 def check_history(server):
-    prompt = server.runtime.requests.tokenizer.decode(server.runtime.prompts[-1])
+    prompt = server.model.requests.tokenizer.decode(server.model.prompts[-1])
     assert re.findall(r"High at (\w{4})", prompt) == ["Bres", "Cóbh", "Oslo"]
     assert (prompt.count("<tool_call>"), prompt.count("<think>Let me look.</think>Wait.")) == (3, 2)
 
@@ -170,10 +170,15 @@ def test_reasoning_can_be_switched_or_left_inline(agent):
     plain = {"role": "assistant", "content": "Hi"}
     assert (
         message(agent(script), reasoning_effort="none")
-        == message(agent(script, think=False))
+        == message(agent(script, defaults={"think": False}))
         == plain
     )
-    assert message(agent(script, think=False), reasoning_effort="low")["reasoning_content"] == "Hm"
+    assert (
+        message(agent(script, defaults={"think": False}), reasoning_effort="low")[
+            "reasoning_content"
+        ]
+        == "Hm"
+    )
     assert message(agent(script, inline_reasoning=True)) == plain | {"content": script("")}
 
 
@@ -232,13 +237,13 @@ def test_a_suffix_is_filled_in_before(start, target):
     tokenizer = actors.words(
         special=("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>")
     )
-    server = start(runtime=actors.runtime(target, "b<|fim_pad|>x", tokenizer))
+    server = start(loaded=actors.loaded(target, "b<|fim_pad|>x", tokenizer))
     assert (
         server.client.completions.create(model="tiny", prompt="a", suffix="c").choices[0].text
         == "b"
     )
     assert (
-        tokenizer.decode(server.runtime.prompts[0])
+        tokenizer.decode(server.model.prompts[0])
         == "<s><|fim_prefix|>a<|fim_suffix|>c<|fim_middle|>"
     )
 

@@ -6,9 +6,9 @@ import json
 import pytest
 from server.test_guards import fetch
 
-from foretell.runtime.runtime import EngineConfig
 from foretell.server import listener
 from foretell.server.routes import ROUTES
+from foretell.settings.spec import EngineConfig
 
 import tiny
 
@@ -94,5 +94,5 @@ def test_what_changes_from_turn_to_turn_does_not_part_a_client_from_its_prefix(s
 
 
 def test_without_sharing_not_even_one_client_shares(start):
-    url = start(config=EngineConfig(cache_bytes=1 << 26, across_requests=False)).url
+    url = start(config=EngineConfig(prefix_bytes=1 << 26, across_requests=False)).url
     assert [cached(url, "/v1/completions", {"user": "a"}) for _ in range(2)] == [0, 0]

@@ -45,7 +45,7 @@ def closed_calls(seen):
 
 @pytest.mark.parametrize("script", [BROKEN, BROKEN + "\n</tool_call>" + WHOLE])
 def test_a_broken_call_is_an_error_in_each_apis_shape(start, target, script):
-    server = start(runtime=actors.runtime(target, script))
+    server = start(loaded=actors.loaded(target, script))
     chat, responses, messages = (body | {"model": "tiny"} for body in BODIES.values())
     for create, body in (
         (server.client.chat.completions.create, chat),
@@ -67,7 +67,7 @@ def test_a_broken_call_is_an_error_in_each_apis_shape(start, target, script):
 
 
 def test_an_answer_that_breaks_its_schema_is_an_error(start, target):
-    url = start(runtime=actors.runtime(target, "[1, 1]")).url
+    url = start(loaded=actors.loaded(target, "[1, 1]")).url
     schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
     for route, body in (BODIES | {"/v1/completions": {"prompt": "a"}}).items():
         body = body | {"tools": None, "guided_json": schema}
@@ -78,9 +78,9 @@ def test_an_answer_that_breaks_its_schema_is_an_error(start, target):
 
 @pytest.mark.parametrize("end", ["port", "est", "</tool_call>"])
 def test_a_call_that_the_limit_cuts_off_is_never_complete(start, target, end):
-    server = start(runtime=actors.runtime(target, WHOLE * 2))
+    server = start(loaded=actors.loaded(target, WHOLE * 2))
     written = WHOLE + WHOLE[: WHOLE.index(end)]
-    limit = {"max_tokens": len(server.runtime.requests.tokenizer.encode(written, special=False))}
+    limit = {"max_tokens": len(server.model.requests.tokenizer.encode(written, special=False))}
     chat, response, message = (
         json.loads(fetch(server.url, body | limit, route)[1]) for route, body in BODIES.items()
     )

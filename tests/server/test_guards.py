@@ -13,9 +13,9 @@ import pytest
 from pydantic import ValidationError
 
 from foretell.backends.native.model import NativeModel
-from foretell.runtime.runtime import EngineConfig
 from foretell.server.completions import CompletionBody
 from foretell.server.settings import MOST_BODY_BYTES
+from foretell.settings.spec import EngineConfig
 
 JSON = {"Content-Type": "application/json"}
 ENDLESS = {"prompt": "a", "ignore_eos": True}
@@ -115,16 +115,16 @@ def test_a_large_body_with_a_stated_length_or_none(start):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_and_a_client_that_leaves_it(start, gate, stream):
     server = start(max_queue=1)
-    scheduler = server.runtime.scheduler
+    scheduler = server.model.engine.scheduler
     leaving = send(server.url, ENDLESS | {"stream": stream})
     wait_until(lambda: gate.passes)
     status, _, headers = fetch(server.url, ENDLESS)
     assert (status, headers["retry-after"]) == (429, "1")
     leaving.close()
-    wait_until(lambda: scheduler._jobs[0].cancelled)
+    wait_until(lambda: server.model.queue.jobs[0].cancelled)
     gate.set()
-    wait_until(lambda: not len(scheduler) and not len(scheduler.loop.caches))
-    assert gate.passes.count(server.runtime.models.target) == 1
+    wait_until(lambda: not len(scheduler) and not len(server.model.queue.loop.caches))
+    assert gate.passes.count(server.model.target.model) == 1
 
 
 def connect(url, data):
@@ -182,7 +182,7 @@ def test_a_lack_of_memory_and_a_dead_engine_are_503(start):
     status, text, _ = fetch(server.url, {"prompt": "a" * 300})
     assert (status, "cache_memory is 0.1 MB" in text) == (503, True)
     assert gauge(server.url, "cache_memory_limit_bytes") == 100_000
-    server.runtime.scheduler.loop.run_round = sys.exit
+    server.model.queue.loop.run_round = sys.exit
     assert fetch(server.url, {"prompt": "a"})[0] == 503
     assert fetch(server.url, None, "/health", "GET")[0] == 503
 

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from foretell import DraftModel
 from foretell.backends.native.model import NativeModel
-from foretell.runtime.runtime import EngineConfig
+from foretell.settings.spec import EngineConfig
 
 import tiny
 
@@ -163,7 +163,7 @@ def test_a_request_can_turn_drafting_off_but_name_no_model(client, draft):
 def test_a_second_turn_runs_only_its_new_tokens_if_sharing_is_on(
     start, llm, draft, monkeypatch, shared
 ):
-    config = EngineConfig(cache_bytes=1 << 26, across_requests=shared)
+    config = EngineConfig(prefix_bytes=1 << 26, across_requests=shared)
     client = start(drafters=DraftModel(draft, gamma=2), config=config).client
     first, rows, forward = tiny.random_tokens(500), [], NativeModel.forward
     second = [*first, 1, 2, 3]

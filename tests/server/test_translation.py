@@ -165,7 +165,7 @@ def test_what_would_change_the_answer_and_is_not_implemented_is_refused_by_name(
 
 
 def test_neutral_values_and_what_agents_send_unasked_change_nothing(start, target):
-    server = start(runtime=actors.runtime(target, "Hi."))
+    server = start(loaded=actors.loaded(target, "Hi."))
     neutral = {"mirostat": 0, "typical_p": 1.0, "n": 1, "best_of": 1, "echo": False, "novel": 2}
     neutral |= {"tools": [], "suffix": "", "audio": None, "grammar": "", "repeat_last_n": 64}
     codex = {
@@ -186,19 +186,19 @@ def test_neutral_values_and_what_agents_send_unasked_change_nothing(start, targe
         ("messages", claude_code),
     ]:
         assert [post(server.url, route, each)[0] for each in ({}, fields)] == [200, 200], fields
-        assert server.runtime.prompts[-1] == server.runtime.prompts[-2]
+        assert server.model.prompts[-1] == server.model.prompts[-2]
 
 
 @pytest.mark.parametrize(("others", "shown"), [([], "tides"), ([FUNCTION], "harbour__tides")])
 def test_a_function_in_a_namespace_is_offered_and_called(start, target, others, shown):
     call = f'<tool_call>\n{{"name": "{shown}", "arguments": {{}}}}\n</tool_call>'
-    server = start(runtime=actors.runtime(target, call))
+    server = start(loaded=actors.loaded(target, call))
     group = {"type": "namespace", "name": "harbour", "description": "Ports.", "tools": [FUNCTION]}
     options = {"model": "tiny", "tools": [*others, group]}
     (item,) = server.client.responses.create(input=[ASK], **options).output
     assert (item.type, item.namespace, item.name) == ("function_call", "harbour", "tides")
     result = {"type": "function_call_output", "call_id": item.call_id, "output": "noon"}
     server.client.responses.create(input=[ASK, item, result], **options)
-    prompt = server.runtime.requests.tokenizer.decode(server.runtime.prompts[-1])
+    prompt = server.model.requests.tokenizer.decode(server.model.prompts[-1])
     assert call in prompt
     assert "Ports." in prompt

@@ -3,32 +3,41 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from foretell.batch import openai
 from foretell.batch.layouts import kept_name
-from foretell.batch.settings import merged
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
-from foretell.engine.scheduler import Job
+from foretell.engine.job import Job
 from foretell.prompts.rows import Row, ToPrompt
-from foretell.runtime.runtime import Runtime
+from foretell.runtime.loaded import LoadedModel
 from foretell.server.errors import Failure
-from foretell.settings.options import Options, for_any_prompt
+from foretell.settings.options import Options, for_any_prompt, merged
 
 _IN_FLIGHT = 64
+_Wait = Callable[[Sequence[Job]], dict[str, Any]]
 
 
 class _Started(NamedTuple):
     jobs: Sequence[Job]
-    wait: Callable[[], dict[str, Any]]
+    wait: _Wait
+
+    def cancel(self) -> None:
+        for job in self.jobs:
+            job.cancel()
+
+
+def _first_result(jobs: Sequence[Job]) -> dict[str, Any]:
+    return as_dict(jobs[0].result())
 
 
 @dataclass(frozen=True)
 class Answerer:
-    runtime: Runtime
+    model: LoadedModel
     to_prompt: ToPrompt
     options: Options  # a row's own settings come before these
     system: str | None = None
@@ -36,7 +45,7 @@ class Answerer:
 
     def answers(self, rows: Iterable[Row]) -> Generator[dict[str, Any], None, None]:
         """A bad row gets an `error` in place of its result. A bad setting raises."""
-        self.runtime.job([0], for_any_prompt(self.options))
+        self.model.request([0], for_any_prompt(self.options))
         waiting = deque[tuple[Row, _Started]]()
         try:
             for row in rows:
@@ -47,39 +56,39 @@ class Answerer:
             for row, started in waiting:
                 yield self._finish(row, started)
         finally:
-            self.runtime.scheduler.cancel([job for _, each in waiting for job in each.jobs])
+            for _, started in waiting:
+                started.cancel()
 
     def _start(self, row: Row) -> _Started:
-        runtime = self.runtime
         try:
             options = merged(self.options, row.settings)
             if row.request:
-                reply = openai.read_request(runtime, row.request, options, self.system)
-                if len(reply.jobs) > 1 and not self.as_openai:
+                reply = openai.read_request(self.model, row.request, options, self.system)
+                if len(reply.requests) > 1 and not self.as_openai:
                     raise ForetellError(
-                        f"it asks for {len(reply.jobs)} answers, and a row of a .csv holds one; "
-                        "write JSON Lines"
+                        f"it asks for {len(reply.requests)} answers, and a row of a .csv holds "
+                        "one; write JSON Lines"
                     )
-                started = _Started(reply.jobs, lambda: openai.wait_for(reply, whole=self.as_openai))
+                requests = reply.requests
+                wait: _Wait = partial(openai.wait_for, reply, whole=self.as_openai)
             elif row.error:
                 raise ForetellError(row.error)
             else:
-                job = runtime.job(self.to_prompt(row.content), options)
-                started = _Started([job], lambda: as_dict(runtime.result(job)))
+                requests = [self.model.request(self.to_prompt(row.content), options)]
+                wait = _first_result
         except (ForetellError, ValidationError) as error:
             failed = self._failed(row, error)
-            return _Started((), lambda: failed)
-        runtime.scheduler.submit(started.jobs)
-        return started
+            return _Started((), lambda _: failed)
+        return _Started(self.model.submit(requests), wait)
 
     def _finish(self, row: Row, started: _Started) -> dict[str, Any]:
         needs_id = row.id is None and row.request and self.as_openai
         own_id = f"batch_req_{row.line}" if needs_id else row.id
         head = {"line": row.line, "id": own_id} | {kept_name(k): v for k, v in row.kept.items()}
         try:
-            return head | started.wait()
+            return head | started.wait(started.jobs)
         except ForetellError as error:
-            self.runtime.scheduler.cancel(started.jobs)
+            started.cancel()
             return head | self._failed(row, error)
 
     def _failed(self, row: Row, error: Exception) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -11,9 +11,10 @@ from foretell.bench.cases import WARM_UP, check_cases
 from foretell.bench.figures import Figures, add_up
 from foretell.core.results import Result
 from foretell.prompts.rows import Row, ToPrompt
-from foretell.runtime.runtime import Runtime
+from foretell.runtime.loaded import LoadedModel
 from foretell.settings.drafts import Draft, DraftModel, describe
 from foretell.settings.options import Options
+from foretell.settings.spec import ModelSpec
 from foretell.text.tokenizer import Prompt
 
 PLAIN = "plain"
@@ -24,15 +25,15 @@ _BANDWIDTH_BYTES = 512 << 20  # far more than any processor's cache
 @dataclass
 class Contender:
     name: str
-    runtime: Runtime
+    model: LoadedModel
     draft: Draft
     is_target: bool = True
     flag: str = "none"  # the value of --draft that asks for it
     results: list[Result] = field(default_factory=list)
 
     def run(self, prompt: Prompt, options: Options) -> Result:
-        self.runtime.forget(text=False)
-        return self.runtime.generate([prompt], {**options, "draft": self.draft})[0]
+        self.model.forget(text=False)
+        return self.model.generate(prompt, {**options, "draft": self.draft})
 
 
 @dataclass(frozen=True)
@@ -59,59 +60,50 @@ class Report:
 
 
 def compare(
-    runtime: Runtime,
+    model: LoadedModel,
     drafts: Mapping[str, Draft],
     rows: Sequence[Row],
     to_prompt: ToPrompt,
     options: Options,
 ) -> Report:
     """Drafters may remember earlier prompts, as they do in use, but never the one being timed."""
-    check_cases(runtime.requests, rows, to_prompt, options)
-    models, bandwidths = runtime.models, []
-    with ExitStack() as stack:
-        contenders = _contenders(runtime, drafts, stack)
+    check_cases(model.requests, rows, to_prompt, options)
+    contenders, bandwidths, target = _contenders(model, drafts), [], model.target.model
+    for contender in contenders:
+        contender.run(to_prompt(WARM_UP), {**options, "max_tokens": 32})
+    seen: list[object] = [WARM_UP]
+    for row in tqdm(rows, "Benchmark", leave=False, disable=None):
+        if row.content in seen:
+            model.forget(text=True)
+        seen.append(row.content)
         for contender in contenders:
-            contender.run(to_prompt(WARM_UP), {**options, "max_tokens": 32})
-        seen: list[object] = [WARM_UP]
-        for row in tqdm(rows, "Benchmark", leave=False, disable=None):
-            if row.content in seen:
-                runtime.forget(text=True)
-            seen.append(row.content)
-            for contender in contenders:
-                contender.results.append(contender.run(to_prompt(row.content), options))
-            if models.target.backend == "native":
-                bandwidths.append(models.processor.bandwidth(_BANDWIDTH_BYTES, 6))
-    return Report(
-        models.source.name,
-        models.target.backend,
-        rows,
-        contenders,
-        models.target.weight_bytes,
-        statistics.median(bandwidths) if bandwidths else None,
-    )
+            contender.results.append(contender.run(to_prompt(row.content), options))
+        if target.backend == "native":
+            bandwidths.append(model.engine.pool.processor.bandwidth(_BANDWIDTH_BYTES, 6))
+    bandwidth = statistics.median(bandwidths) if bandwidths else None
+    return Report(model.name, target.backend, rows, contenders, target.weight_bytes, bandwidth)
 
 
-def _contenders(runtime: Runtime, drafts: Mapping[str, Draft], stack: ExitStack) -> list[Contender]:
-    choices = {runtime.registry.resolve(None): (PLAIN, "none")}
+def _contenders(model: LoadedModel, drafts: Mapping[str, Draft]) -> list[Contender]:
+    """Each draft model that can answer alone joins the engine, with the target's settings."""
+    choices = {model.registry.resolve(None): (PLAIN, "none")}
     for name, draft in drafts.items():
-        parts = runtime.registry.resolve(draft)
+        parts = model.registry.resolve(draft)
         choices.setdefault(parts, (describe(parts) if name == "auto" else name, name))
     contenders = [
-        Contender(name, runtime, parts, flag=flag) for parts, (name, flag) in choices.items()
+        Contender(name, model, parts, flag=flag) for parts, (name, flag) in choices.items()
     ]
     drafted = {
-        runtime.registry.loaded(part): part.name
+        model.registry.loaded(part): part.name
         for parts in choices
         for part in parts
         if isinstance(part, DraftModel)
     }
+    spec = ModelSpec(draft=None, max_context=(context := model.requests.context))
     for loaded, name in drafted.items():
-        if (
-            loaded.shares_tokens
-            and not loaded.taps
-            and loaded.model.context >= runtime.requests.context
-        ):
-            alone = runtime.running(loaded.model)
-            stack.callback(alone.scheduler.close)
+        if loaded.shares_tokens and not loaded.taps and loaded.model.context >= context:
+            alone = model.engine.add(
+                replace(model.target, spec=spec, model=cast(Any, loaded.model))
+            )
             contenders.append(Contender(f"{name} alone", alone, None, is_target=False))
     return contenders

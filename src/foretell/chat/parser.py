@@ -203,3 +203,6 @@ class ReplyParser:
 
 def _any_of(texts: Iterable[str]) -> str:
     return "|".join(map(regex.escape, texts)) or _NOTHING
+
+
+PLAIN_TEXT = partial(ReplyParser, Expectation())  # of which it seeks only the stop strings

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,15 @@ from huggingface_hub.utils.tqdm import tqdm
 from typer import Argument, Exit, Option
 
 from foretell.batch.answers import Answerer
-from foretell.batch.fingerprints import WHOLE_ROWS, all_of, as_earlier, fingerprint, prompt_of
+from foretell.batch.fingerprints import (
+    WHOLE_ROWS,
+    all_of,
+    as_earlier,
+    by_content,
+    deciding,
+    fingerprint,
+    prompt_of,
+)
 from foretell.batch.layouts import JsonLines, Spreadsheet, Stamp, kept_name
 from foretell.batch.output import Outcome, Outcomes, Output
 from foretell.batch.survey import Survey
@@ -22,19 +30,18 @@ from foretell.cli.flags import (
     DraftFlags,
     FileFlags,
     MaxBatchFlag,
-    ModelFlags,
     PromptFlags,
     RayFlags,
     SamplingFlags,
     check_flags_reach,
-    deciding,
 )
 from foretell.cli.terminal import note
 from foretell.cluster.workers import Answer, answer_on_cluster
 from foretell.core.errors import ForetellError
 from foretell.prompts.files import STANDARD_INPUT, WORKBOOKS, open_prompts
 from foretell.prompts.rows import Row
-from foretell.runtime.runtime import EngineConfig
+from foretell.runtime.engine import Engine
+from foretell.settings.spec import EngineConfig, ModelSpec
 
 _PREFIX_BYTES = 1 << 30
 _UNWRITTEN = (".tsv", ".tab", ".parquet", *WORKBOOKS)
@@ -43,7 +50,8 @@ _UNWRITTEN = (".tsv", ".tab", ".parquet", *WORKBOOKS)
 def batch(
     prompts: Annotated[Path, Argument(help=PROMPTS_HELP)],
     output: Annotated[Path, Option("--output", "-o", help="JSON Lines or .csv; it is resumed.")],
-    target: ModelFlags,
+    spec: ModelSpec,
+    config: EngineConfig,
     drafting: DraftFlags,
     prompting: PromptFlags,
     reading: FileFlags,
@@ -61,13 +69,14 @@ def batch(
         raise ForetellError("the output is the input; choose another")
     if output == STANDARD_INPUT or (output.suffix.lower() in _UNWRITTEN and not is_begun):
         raise ForetellError(f"the output must be a file of JSON Lines or a .csv, not {output}")
-    cluster, placed = spreading.place(target)
-    parts = drafting.parse([draft], placed)[0]
+    cluster, config = spreading.place(spec, config)
+    config = replace(config, max_batch=max_batch, prefix_bytes=_PREFIX_BYTES)
+    spec = drafting.added(spec, draft)
 
     def start() -> Answer:
-        runtime = placed.load(parts, EngineConfig(max_batch, _PREFIX_BYTES))
-        to_prompt = prompting.for_model(runtime)
-        return Answerer(runtime, to_prompt, options, prompting.system, not is_table).answers
+        model = Engine(config).load(spec)
+        to_prompt = prompting.for_tokenizer(model.tokenizer)
+        return Answerer(model, to_prompt, options, prompting.system, not is_table).answers
 
     def check(row: Row) -> None:
         if not is_begun:  # the fingerprint holds a job that has begun to its flags
@@ -75,12 +84,15 @@ def batch(
 
     names = [name.strip() for each in keep or () for name in each.split(",")]
     with open_prompts(prompts, reading.columns(names), reading.format) as rows:
-        survey, settings = Survey(rows, check), deciding(target.by_content(), prompting, options)
-        stamps = [Stamp(2, fingerprint(survey.read(), *settings, WHOLE_ROWS, *_modelfile(target)))]
+        survey = Survey(rows, check)
+        settings = deciding(by_content(spec), prompting.system, prompting.raw, options)
+        stamps = [
+            Stamp(2, fingerprint(survey.read(), *settings, WHOLE_ROWS, *_modelfile(spec.model)))
+        ]
         if is_begun:
             stamps += [Stamp(2, fingerprint(map(all_of, map(as_earlier, rows)), *settings))]
         if is_begun and not is_table and not names:
-            by_name = deciding(target, prompting, options)
+            by_name = deciding(spec, prompting.system, prompting.raw, options)
             stamps += [Stamp(1, fingerprint(map(prompt_of, map(as_earlier, rows)), *by_name))]
         if survey.settings:
             note(f"Rows set their own {', '.join(sorted(survey.settings))}")
@@ -98,11 +110,11 @@ def batch(
     _conclude(file.done, found, strict=strict)
 
 
-def _modelfile(target: ModelFlags) -> list[object]:
+def _modelfile(name: str) -> list[object]:
     """An Ollama model's own defaults decide the answers too."""
-    if not target.model.startswith(ollama.PREFIX):
+    if not name.startswith(ollama.PREFIX):
         return []
-    return [asdict(ollama.find(target.model).modelfile)]
+    return [asdict(ollama.find(name).modelfile)]
 
 
 def _note_misread(rows: Iterable[Row], done: Outcomes) -> None:

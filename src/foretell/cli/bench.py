@@ -3,8 +3,7 @@
 import json
 import shlex
 import textwrap
-from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -15,19 +14,21 @@ from foretell.bench.cases import load_cases
 from foretell.bench.figures import Figures
 from foretell.bench.run import OVERALL, Report, compare
 from foretell.bench.verdict import verdict
+from foretell.cli.commands import flag_of
 from foretell.cli.flags import (
     DRAFT_HELP,
     PROMPTS_HELP,
     DraftFlags,
     FileFlags,
     JsonFlag,
-    ModelFlags,
     PromptFlags,
     SamplingFlags,
     check_flags_reach,
 )
 from foretell.cli.terminal import figure, print_table, visible
+from foretell.runtime.engine import Engine
 from foretell.settings.options import Options
+from foretell.settings.spec import EngineConfig, ModelSpec
 
 _DEFAULTS: Options = {"max_tokens": 96, "temperature": 0, "seed": 0}
 _HEADERS = (
@@ -43,7 +44,8 @@ _WIDTH = 80
 
 
 def bench(
-    target: ModelFlags,
+    spec: ModelSpec,
+    config: EngineConfig,
     drafting: DraftFlags,
     prompting: PromptFlags,
     reading: FileFlags,
@@ -60,13 +62,13 @@ def bench(
     if plot:
         reports.check_plot(plot)
     names = draft or ["auto"]
-    drafts = dict(zip(names, drafting.parse(names, target), strict=True))
+    drafts = dict(zip(names, drafting.parse(names, spec), strict=True))
     options: Options = {**_DEFAULTS, **sampling.options()}
     for row in rows:
         check_flags_reach(row, prompting, options)
-    runtime = target.load(None)
-    with closing(runtime.scheduler):
-        report = compare(runtime, drafts, rows, prompting.for_model(runtime), options)
+    with Engine(config) as engine:
+        model = engine.load(replace(spec, draft=None))
+        report = compare(model, drafts, rows, prompting.for_tokenizer(model.tokenizer), options)
     if as_json:
         print(json.dumps(reports.as_json(report), indent=2))
     else:
@@ -116,7 +118,7 @@ def _advice(report: Report, drafting: DraftFlags) -> str:
     for name, value in asdict(drafting).items():
         is_used = "lookup" in names if "lookup" in name else set(names) != {"lookup"}
         if value is not None and (is_used or best.draft == "auto"):
-            flags += [f"--{name.replace('_', '-')}", str(value)]
+            flags += [flag_of(name), str(value)]
     use = shlex.join(flags) or "the defaults, with no flag"
     margin = "" if best.margin is None else f" +/- {best.margin:.2f}"
     gain = f"{best.speedup:.2f}{margin} times the speed of plain decoding"

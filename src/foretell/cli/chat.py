@@ -11,7 +11,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from foretell.api import LLM
-from foretell.cli.flags import DisplayFlags, DraftFlag, DraftFlags, ModelFlags, SamplingFlags
+from foretell.cli.flags import DisplayFlags, DraftFlag, DraftFlags, SamplingFlags
 from foretell.cli.markdown import show_markdown
 from foretell.cli.terminal import note, note_limit, show_answer, summary
 from foretell.cli.transcript import Transcript
@@ -19,8 +19,10 @@ from foretell.cli.turns import is_interactive, read_turns
 from foretell.core.errors import ContextLengthError, ForetellError
 from foretell.core.results import Stats
 from foretell.prompts.rows import as_prompt
-from foretell.runtime.runtime import Runtime
+from foretell.runtime.engine import Engine
+from foretell.runtime.loaded import LoadedModel
 from foretell.settings.options import Options, for_any_prompt
+from foretell.settings.spec import EngineConfig, ModelSpec
 from foretell.text.tokenizer import Message, Prompt
 
 _HELP = """\
@@ -39,7 +41,8 @@ _RETRY_TEMPERATURE = 0.7  # in place of greedy decoding, which would give the sa
 
 
 def chat(
-    target: ModelFlags,
+    spec: ModelSpec,
+    config: EngineConfig,
     drafting: DraftFlags,
     sampling: SamplingFlags,
     display: DisplayFlags,
@@ -50,15 +53,15 @@ def chat(
     """Talk with a model. Each turn reuses the cache of the turns before it."""
     options = sampling.options()
     options["trace"] = display.trace or display.color
-    runtime = target.load(drafting.parse([draft], target)[0])
-    if not raw and not runtime.requests.tokenizer.has_chat_template:
-        note(f"{target.model} has no chat template, so the turns are run raw")
+    model = Engine(config).load(drafting.added(spec, draft))
+    if not raw and not model.tokenizer.has_chat_template:
+        note(f"{model.name} has no chat template, so the turns are run raw")
         raw = True
-    with LLM(runtime) as llm:
+    with LLM(model) as llm:
         # A bad setting ends the command; a bad turn does not.
-        runtime.requests.build([0], for_any_prompt(options))
+        model.requests.build([0], for_any_prompt(options))
         note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
-        session = Session(llm, runtime, options, display, raw, Transcript(system))
+        session = Session(llm, model, options, display, raw, Transcript(system))
         failed = False
         for text in read_turns([*session.commands, "/exit"]):
             if text == "/exit":
@@ -77,7 +80,7 @@ def chat(
 @dataclass
 class Session:
     llm: LLM
-    runtime: Runtime
+    model: LoadedModel
     options: Options
     display: DisplayFlags
     raw: bool
@@ -149,7 +152,7 @@ class Session:
 
     def _length(self, messages: list[Message]) -> float:
         try:
-            return len(self.runtime.requests.build(self._prompt(messages), self.options).prompt)
+            return len(self.model.requests.build(self._prompt(messages), self.options).prompt)
         except ContextLengthError:
             return math.inf
 
@@ -170,7 +173,7 @@ class Session:
         if last is None:
             raise ForetellError("there is no turn to answer again")
         options = self.options | {"seed": None}
-        if not self.runtime.requests.build([0], for_any_prompt(options)).sampling.temperature:
+        if not self.model.requests.build([0], for_any_prompt(options)).sampling.temperature:
             note(f"Sampling at temperature {_RETRY_TEMPERATURE}, since greedy would say the same")
             options["temperature"] = _RETRY_TEMPERATURE
         past = replace(
@@ -179,7 +182,7 @@ class Session:
         self._answer(past, messages[last], options)
 
     def _stats(self, _: str) -> None:
-        note(f"{self.runtime.models.source.name}, with the draft {self.llm.draft}")
+        note(f"{self.model.name}, with the draft {self.llm.draft}")
         if self.answers:
             last, tokens = self.answers[-1], sum(each.new_tokens for each in self.answers)
             used = last.prompt_tokens + last.new_tokens

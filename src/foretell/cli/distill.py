@@ -7,36 +7,35 @@ from typing import Annotated
 
 from typer import Option
 
-from foretell.batch.fingerprints import WHOLE_ROWS, as_earlier, fingerprint, prompt_of
+from foretell.batch.fingerprints import WHOLE_ROWS, as_earlier, deciding, fingerprint, prompt_of
 from foretell.bench.cases import load_cases
 from foretell.checkpoints.draft_record import DraftRecord
+from foretell.cli.commands import flag_of
 from foretell.cli.flags import (
     PROMPTS_HELP,
     DraftFlags,
     FileFlags,
-    ModelFlags,
     PromptFlags,
     SamplingFlags,
     check_flags_reach,
-    deciding,
 )
 from foretell.cli.terminal import print_table
 from foretell.core.errors import ForetellError
 from foretell.distill import job
 from foretell.distill.evaluation import Evaluation
 from foretell.runtime.downloads import automatic_draft
-from foretell.runtime.runtime import EngineConfig
 from foretell.settings.drafts import DraftModel
 from foretell.settings.options import Options
+from foretell.settings.spec import EngineConfig, ModelSpec
 
 _DEFAULTS: Options = {"max_tokens": 256, "temperature": 0, "seed": 0}
-_PREFIX_BYTES = 1 << 28
 
 
 def distill(
     prompts: Annotated[Path, Option(help=PROMPTS_HELP)],
     output: Annotated[Path, Option("--output", "-o", help="A new folder, or an unfinished one.")],
-    target: ModelFlags,
+    spec: ModelSpec,
+    config: EngineConfig,
     drafting: DraftFlags,
     prompting: PromptFlags,
     reading: FileFlags,
@@ -49,7 +48,7 @@ def distill(
     if not importlib.util.find_spec("peft"):
         raise ForetellError('training is an extra: pip install "foretell[train]"')
     rows = load_cases(prompts, limit, reading.columns(), reading.format)
-    chosen = _one_model(drafting, draft, target)
+    chosen = _one_model(drafting, draft, spec)
     if len(rows) < 2:
         raise ForetellError(f"{prompts} needs at least two prompts, since one is set aside")
 
@@ -58,30 +57,28 @@ def distill(
         for row in rows:
             check_flags_reach(row, prompting, options)
     choice = [chosen.name, chosen.adapter, chosen.exit_layer, chosen.skip_layers, chosen.gamma]
-    settings = [*deciding(target, prompting, options), choice]
+    settings = [*deciding(spec, prompting.system, prompting.raw, options), choice]
     plan = job.Plan(
         [
             fingerprint(map(prompt_of, rows), *settings, WHOLE_ROWS),
             fingerprint(map(prompt_of, map(as_earlier, rows)), *settings),
         ],
-        target.model,
-        target.revision,
-        lambda: target.load("lookup", EngineConfig(cache_bytes=_PREFIX_BYTES)),
+        spec,
+        config,
         prompting.for_tokenizer,
-        replace(chosen, device=drafting.draft_device or target.device),
+        replace(chosen, device=drafting.draft_device or spec.device),
         {**_DEFAULTS, **options},
-        target.threads,
         60 * minutes,
     )
     _report(job.distill(plan, rows, output))
 
 
-def _one_model(drafting: DraftFlags, draft: str, target: ModelFlags) -> DraftModel:
+def _one_model(drafting: DraftFlags, draft: str, spec: ModelSpec) -> DraftModel:
     for name in ("confidence", "draft_backend"):
         if getattr(drafting, name) is not None:
-            raise ForetellError(f"--{name.replace('_', '-')} has no part in training")
-    sibling = automatic_draft(target.model, target.revision) if draft == "auto" else None
-    match drafting.parse([sibling or draft], target)[0]:
+            raise ForetellError(f"{flag_of(name)} has no part in training")
+    sibling = automatic_draft(spec) if draft == "auto" else None
+    match drafting.parse([sibling or draft], spec)[0]:
         case [DraftModel() as model]:
             return model
     raise ForetellError("--draft must name one model to train: a hub id, a folder or self")

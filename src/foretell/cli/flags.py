@@ -1,19 +1,15 @@
 """The flags that several commands share. They mirror the Python names."""
 
 import functools
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar
 
 from typer import Option
 
-from foretell.api import DEFAULT_MODEL
-from foretell.architectures.loading import find_model
 from foretell.backends.machine import default_threads
-from foretell.checkpoints.folder import Folder
 from foretell.cli.terminal import note
 from foretell.cluster.session import Cluster
 from foretell.core.errors import ForetellError, explained
@@ -22,11 +18,10 @@ from foretell.prompts.files import FORMATS, read_text
 from foretell.prompts.rows import Row, ToPrompt, as_prompt
 from foretell.prompts.schema_files import read_schema
 from foretell.runtime.downloads import automatic_draft
-from foretell.runtime.models import load_models
-from foretell.runtime.runtime import EngineConfig, Runtime
 from foretell.server.bodies import schema_format
 from foretell.settings.drafts import Draft, DraftModel, Lookup
-from foretell.settings.options import Options
+from foretell.settings.options import Options, checked, merged
+from foretell.settings.spec import EngineConfig, ModelSpec
 from foretell.text.tokenizer import Tokenizer
 
 DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
@@ -36,36 +31,6 @@ ThinkFlag = Annotated[bool | None, Option(help="Reason first. By default the tem
 PROMPTS_HELP = "A .txt, .jsonl, .json, .csv, .tsv or .parquet file; - is standard input."
 _FORMAT_HELP = f"{', '.join(FORMATS)}. By default the suffix says."
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
-
-@dataclass(frozen=True)
-class ModelFlags:
-    heading: ClassVar = "The model"
-
-    model: Annotated[str, Option("--model", "-m", help="A hub id, a folder or a GGUF file.")] = (
-        DEFAULT_MODEL
-    )
-    adapter: Annotated[str | None, Option(help="A PEFT LoRA for the target.")] = None
-    weights: Annotated[str | None, Option(help="f32, bf16, f16, int8, int4 or q4.")] = None
-    backend: Annotated[str, Option(help="auto, native or torch.")] = "auto"
-    device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto"
-    threads: Annotated[int | None, Option(help="One for each core by default.")] = None
-    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
-    max_context: Annotated[int | None, Option(min=2, help="Tokens of prompt and answer.")] = None
-    compile: Annotated[bool | None, Option(help="Compile the pass, on the torch back end.")] = None
-    cache_memory: Annotated[str | None, Option(help="For keys and values, such as 4GB.")] = None
-    cache: Annotated[str | None, Option(help="Their format: f16, f32 or int8.")] = None
-
-    def load(self, draft: Draft, config: EngineConfig | None = None) -> Runtime:
-        settings = asdict(self)
-        config = replace(config or EngineConfig(), cache_memory=settings.pop("cache_memory"))
-        return Runtime(load_models(**settings), draft, self.max_context, config)
-
-    def by_content(self) -> "ModelFlags":
-        """For a fingerprint: with digests in place of the names."""
-        adapter = self.adapter and Folder.find(self.adapter).digest()
-        model = find_model(self.model, self.revision).digest()
-        return replace(self, model=model, adapter=adapter, revision=None)
 
 
 @dataclass(frozen=True)
@@ -83,7 +48,10 @@ class DraftFlags:
     lookup_ngram: Annotated[int | None, Option(help="Tokens that lookup must match.")] = None
     lookup_length: Annotated[int | None, Option(help="Tokens that lookup copies.")] = None
 
-    def parse(self, texts: list[str], target: ModelFlags) -> list[Draft]:
+    def added(self, spec: ModelSpec, draft: str) -> ModelSpec:
+        return replace(spec, draft=self.parse([draft], spec)[0])
+
+    def parse(self, texts: list[str], spec: ModelSpec) -> list[Draft]:
         """A draft for each value of --draft. A flag that none of them would use is refused."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         lookup = {k.removeprefix("lookup_"): v for k, v in given.items() if "lookup_" in k}
@@ -94,12 +62,8 @@ class DraftFlags:
 
         def parts(name: str) -> list[Any]:
             if name == "auto" and given:  # then it is only the drafters that the flags are for
-                heads = (
-                    model.keys() <= {"gamma", "confidence", "weights"} and target.backend != "torch"
-                )
-                sibling = (
-                    automatic_draft(target.model, target.revision, heads=heads) if model else None
-                )
+                heads = model.keys() <= {"gamma", "confidence", "weights"}
+                sibling = automatic_draft(spec, heads=heads) if model else None
                 return (parts(sibling) if sibling else []) + (parts("lookup") if lookup else [])
             if name == "lookup":
                 return [Lookup(**lookup)]
@@ -110,7 +74,7 @@ class DraftFlags:
         for settings, kind, what in ((model, DraftModel, "a model"), (lookup, Lookup, "lookup")):
             if settings and not any(isinstance(part, kind) for each in drafts for part in each):
                 raise ForetellError(f"{next(iter(settings))} needs --draft to name {what}")
-        return ["auto" if draft == ["auto"] else draft for draft in drafts]
+        return list(drafts)
 
 
 @dataclass(frozen=True)
@@ -119,9 +83,6 @@ class PromptFlags:
 
     system: Annotated[str | None, Option(help="A system prompt.")] = None
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False
-
-    def for_model(self, runtime: Runtime) -> ToPrompt:
-        return self.for_tokenizer(runtime.requests.tokenizer)
 
     def for_tokenizer(self, tokenizer: Tokenizer) -> ToPrompt:
         raw = self.raw or not tokenizer.has_chat_template
@@ -148,44 +109,23 @@ class FileFlags:
 class SamplingFlags:
     heading: ClassVar = "Sampling"
 
-    max_tokens: Annotated[int | None, Option(help="The most new tokens.")] = None
-    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
-    top_k: Annotated[int | None, Option(help="0 keeps every token.")] = None
-    top_p: Annotated[float | None, Option(help="Keep this much of the probability.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens this far below the best.")] = None
-    seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None
-    stop: Annotated[list[str] | None, Option(help="Stop before this text; repeatable.")] = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Annotated[str | None, Option(help='JSON, such as {"42": -5}.')] = None
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False
-    chat_template_kwargs: Annotated[str | None, Option(help="JSON for the template.")] = None
-    response_format: Annotated[str | None, Option(help="JSON, as in the OpenAI API.")] = None
+    settings: Options
     schema: Annotated[Path | None, Option(help="A JSON Schema file that the answer obeys.")] = None
     prediction: Annotated[Path | None, Option(help="A file that the answer will resemble.")] = None
-    verify: Annotated[str, Option(help="match or rejection.")] = "match"
-    think: ThinkFlag = None
     think_tokens: Annotated[int | None, Option(min=0, help="The most tokens of reasoning.")] = None
 
     def options(self) -> Options:
-        options = {name: value for name, value in asdict(self).items() if value is not None}
-        if "think_tokens" in options:
-            options["think"] = self.think is not False and options["think_tokens"]
-            del options["think_tokens"]
-        if self.logit_bias:
-            with explained("--logit-bias takes a JSON object from token ids to numbers"):
-                options["logit_bias"] = {int(k): v for k, v in json.loads(self.logit_bias).items()}
-        for name in options.keys() & {"chat_template_kwargs", "response_format"}:
-            with explained(f"--{name.replace('_', '-')} takes a JSON object"):
-                options[name] = json.loads(options[name])
-        if options.pop("schema", None) and self.schema:
-            if self.response_format:
+        options = merged({}, self.settings)
+        if self.think_tokens is not None:
+            options["think"] = options.get("think") is not False and self.think_tokens
+        if self.schema:
+            if "response_format" in options:
                 raise ForetellError("give --schema or --response-format, not both")
             options["response_format"] = schema_format(read_schema(self.schema))
         if self.prediction:
             options["prediction"] = read_text(self.prediction)
-        return cast(Options, options)
+        checked(options)  # before the wait for a model
+        return options
 
 
 def check_flags_reach(row: Row, prompting: PromptFlags, options: Options) -> None:
@@ -205,28 +145,6 @@ def check_flags_reach(row: Row, prompting: PromptFlags, options: Options) -> Non
         raise ForetellError(f"{flag} needs a chat template, and line {row.line} is run raw")
 
 
-def deciding(target: ModelFlags, prompting: PromptFlags, options: Options) -> list[object]:
-    """All that decides a job's text besides its rows, for its fingerprint.
-
-    Sampling settings count only where given, so that a flag added in a later release changes none.
-    """
-    keys = (
-        "model",
-        "adapter",
-        "weights",
-        "revision",
-        "max_context",
-        *["cache"] * bool(target.cache),
-    )
-    unset = SamplingFlags().options()
-    return [
-        {key: getattr(target, key) for key in keys},
-        prompting.system,
-        prompting.raw,
-        {key: value for key, value in options.items() if value != unset.get(key)},
-    ]
-
-
 @dataclass(frozen=True)
 class RayFlags:
     heading: ClassVar = "Ray"
@@ -234,15 +152,15 @@ class RayFlags:
     ray: Annotated[str | None, Option(help="A running Ray cluster: its address, or auto.")] = None
     replicas: Annotated[int, Option(min=1, help="Copies of the model on that cluster.")] = 1
 
-    def place(self, target: ModelFlags) -> tuple[Cluster | None, ModelFlags]:
+    def place(self, spec: ModelSpec, config: EngineConfig) -> tuple[Cluster | None, EngineConfig]:
         """A replica reserves a core for each thread, and by default has as many as this machine."""
         if self.ray is None:
             if self.replicas > 1:
                 raise ForetellError("--replicas needs --ray")
-            return None, target
-        threads = default_threads() if target.threads is None else target.threads
-        cluster = Cluster(self.ray, self.replicas, threads, int(target.device.startswith("cuda")))
-        return cluster, replace(target, threads=threads)
+            return None, config
+        threads = config.threads or default_threads()
+        cluster = Cluster(self.ray, self.replicas, threads, int(spec.device.startswith("cuda")))
+        return cluster, replace(config, threads=threads)
 
 
 @dataclass(frozen=True)

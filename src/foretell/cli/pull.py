@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from foretell.api import DEFAULT_MODEL
 from foretell.cli.flags import DraftFlag
 from foretell.cli.terminal import note
 from foretell.core.errors import ForetellError
 from foretell.runtime.downloads import automatic_draft, fetch, fetch_draft
-from foretell.runtime.models import Source
+from foretell.runtime.sources import Source
+from foretell.settings.spec import DEFAULT_MODEL, ModelSpec
 
 
 def pull(
@@ -24,11 +24,12 @@ def pull(
     if name and model:
         raise ForetellError("name one model")
     target = name or model or DEFAULT_MODEL
-    fetch(Source.find(target, revision=revision, adapter=adapter))
+    spec = ModelSpec(target, adapter=adapter, revision=revision)
+    fetch(Source.of(spec))
     drafts: list[str] = []
     for each in [draft] if os.path.isdir(draft) else draft.split("+"):
         if each == "auto":
-            drafts += filter(None, [automatic_draft(target, revision, heads=True)])
+            drafts += filter(None, [automatic_draft(spec, heads=True)])
         elif each not in ("none", "lookup"):
             fetch_draft(each, target)
             drafts.append(each)

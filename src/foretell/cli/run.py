@@ -15,7 +15,6 @@ from foretell.cli.flags import (
     DraftFlag,
     DraftFlags,
     JsonFlag,
-    ModelFlags,
     PromptFlags,
     SamplingFlags,
 )
@@ -23,13 +22,16 @@ from foretell.cli.terminal import note, note_limit, show_answer, summary
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
 from foretell.prompts.files import STANDARD_INPUT, read_text
+from foretell.runtime.engine import Engine
+from foretell.settings.spec import EngineConfig, ModelSpec
 
 _NAMES_OF_INPUT = {STANDARD_INPUT, Path("/dev/stdin"), Path("/dev/fd/0")}
 _QUIET_SECONDS = 3  # after which a user may wonder why nothing happens
 
 
 def run(
-    target: ModelFlags,
+    spec: ModelSpec,
+    config: EngineConfig,
     drafting: DraftFlags,
     prompting: PromptFlags,
     sampling: SamplingFlags,
@@ -56,9 +58,9 @@ def run(
     options = sampling.options()
     options.update({"logprobs": logprobs, "top_logprobs": top_logprobs})
     options["trace"] = display.trace or display.color
-    runtime = target.load(drafting.parse([draft], target)[0])
-    with LLM(runtime) as llm:
-        framed = prompting.for_model(runtime)(text)
+    model = Engine(config).load(drafting.added(spec, draft))
+    with LLM(model) as llm:
+        framed = prompting.for_tokenizer(model.tokenizer)(text)
         if as_json:
             result = llm.generate(framed, **options)
             print(json.dumps(as_dict(result)))

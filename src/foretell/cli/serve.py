@@ -2,23 +2,26 @@
 
 import ipaddress
 import socket
-from contextlib import closing
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from typer import Option
 
-from foretell.cli.flags import DraftFlag, DraftFlags, MaxBatchFlag, ModelFlags, RayFlags, ThinkFlag
+from foretell.cli.flags import DraftFlag, DraftFlags, MaxBatchFlag, RayFlags, ThinkFlag
 from foretell.cli.terminal import log_notes, note
 from foretell.cluster.replicas import serve_replicas
 from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
-from foretell.runtime.runtime import EngineConfig
+from foretell.runtime.engine import Engine
 from foretell.server.hosts import ANY_HOST, host_name
 from foretell.server.settings import GRACE_SECONDS, Settings
+from foretell.settings.options import Options
+from foretell.settings.spec import EngineConfig, ModelSpec
 
 
 def serve(
-    target: ModelFlags,
+    spec: ModelSpec,
+    config: EngineConfig,
     drafting: DraftFlags,
     spreading: RayFlags,
     draft: DraftFlag = "auto",
@@ -52,7 +55,7 @@ def serve(
     if api_key == "":
         raise ForetellError("--api-key is empty")
     allowed = list(map(_allowed_host, allow_host or ()))
-    cluster, target = spreading.place(target)
+    cluster, config = spreading.place(spec, config)
     with explained(f"cannot listen on {host}, port {port}"):  # before the wait for a model
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         # Ray's proxy takes the port, and may have it already.
@@ -62,15 +65,18 @@ def serve(
         is_local = ipaddress.ip_address(address).is_loopback
         if not is_local and not api_key:
             note("Anyone who can reach this port can use the model; --api-key prevents that")
-        parts = drafting.parse([draft], target)[0]
-        config = EngineConfig(
-            max_batch, prefix_cache_mb << 20, is_local if share is None else share
+        spec, shares = drafting.added(spec, draft), is_local if share is None else share
+        config = replace(
+            config, max_batch=max_batch, prefix_bytes=prefix_cache_mb << 20, across_requests=shares
         )
-        name = served_model_name or target.model
+        name = served_model_name or spec.model
+        defaults = Options() if think is None else Options(think=think)
         origins, inline = tuple(allow_origin or ()), reasoning == "inline"
         # On another address, it cannot know the names by which it is reached.
         hosts = (host.lower(), *allowed) if is_local or allowed else (ANY_HOST,)
-        settings = Settings(name, api_key, origins, max_queue, client_timeout, think, inline, hosts)
+        settings = Settings(
+            name, api_key, origins, max_queue, client_timeout, defaults, inline, hosts
+        )
 
         def announce() -> None:
             authority = f"[{address}]" if ":" in address else address
@@ -78,16 +84,16 @@ def serve(
 
         def build_app() -> object:
             log_notes()
-            return create_app(target.load(parts, config), settings)
+            return create_app(Engine(config).load(spec), settings)
 
         if cluster:
             listener.close()
             serve_replicas(cluster, build_app, (address, port), max_queue, GRACE_SECONDS, announce)
             return
-        runtime = target.load(parts, config)
-        announce()
-        with closing(runtime.scheduler):
-            new_server(create_app(runtime, settings), settings).run([listener])
+        with Engine(config) as engine:
+            app = create_app(engine.load(spec), settings)
+            announce()
+            new_server(app, settings).run([listener])
 
 
 def _allowed_host(given: str) -> str:

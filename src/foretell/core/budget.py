@@ -1,4 +1,4 @@
-"""One memory budget for the keys and values of a target, its drafts and their cached prefixes."""
+"""One memory budget for the keys and values of every target and draft, and their prefixes."""
 
 import sys
 from typing import Any
@@ -19,16 +19,21 @@ class Budget:
 
     def __init__(self, limit: int = sys.maxsize) -> None:
         self.limit = limit
-        self._prefixes: list[tuple[Model, PrefixCache[Any]]] = []
+        self._models: dict[PrefixCache[Any], Model] = {}  # other threads add to it
         self._claims: dict[int, tuple[Cache, int]] = {}  # by the cache's id, with its length
         self._free = (0, 0, 0)  # the last reading: for which model's id, at what use, and the bytes
 
     @property
     def used(self) -> int:
-        return sum(model.cache_bytes for model, _ in self._prefixes)
+        """A model that both drafts and answers counts once."""
+        models = {id(model): model for model in list(self._models.values())}
+        return sum(model.cache_bytes for model in models.values())
 
     def add(self, model: Model, prefixes: PrefixCache[Any]) -> None:
-        self._prefixes = [*self._prefixes, (model, prefixes)]
+        self._models[prefixes] = model
+
+    def remove(self, prefixes: PrefixCache[Any]) -> None:
+        self._models.pop(prefixes, None)
 
     def claim(self, model: Model, cache: Cache, length: int) -> bool:
         """Room for `length` tokens, made by dropping cached prefixes if that can be enough."""
@@ -57,11 +62,11 @@ class Budget:
 
     @property
     def prefix_bytes(self) -> int:
-        return sum(prefixes.nbytes for _, prefixes in self._prefixes)
+        return sum(prefixes.nbytes for prefixes in list(self._models))
 
     def drop_prefix(self) -> None:
         """Evicts the oldest prefix of the model that has the most bytes of them."""
-        max((each for _, each in self._prefixes), key=lambda each: each.nbytes).drop_oldest()
+        max(list(self._models), key=lambda each: each.nbytes).drop_oldest()
 
     def refusal(self, model: Model, length: int) -> UnavailableError:
         """The error for a sequence that does not fit even alone."""

@@ -81,6 +81,11 @@ class Round:
     emitted: tuple[Emitted, ...]
 
 
+class Score(NamedTuple):
+    logprob: float
+    top: dict[int, float]
+
+
 class Part(NamedTuple):
     """A stretch of a reply. A call's text is its name, and its arguments follow as JSON."""
 
@@ -125,6 +130,8 @@ class Result:
     trace: list[Round] | None = None
     message: dict[str, Any] = field(default_factory=dict)  # to append to a chat's messages
     parsed: Any = None  # the content as `response_format` asked for it, if it is whole
+    stop_string: str | None = field(default=None, repr=False)  # that ended it
+    reasoning_tokens: int = field(default=0, repr=False)
 
     def _repr_html_(self) -> str:
         """For notebooks: the text, tinted by source if it was traced."""
@@ -148,6 +155,7 @@ class Piece:
     top_logprobs: list[dict[int, float]] | None = None
     round: Round | None = None  # with trace=True
     parts: tuple[Part, ...] = field(default=(), repr=False)
+    prompt_scores: tuple[Score, ...] = field(default=(), repr=False)  # in a piece with no tokens
 
     @property
     def content(self) -> str:
@@ -166,6 +174,7 @@ def stats_as_dict(stats: Stats) -> dict[str, Any]:
 def as_dict(result: Result) -> dict[str, Any]:
     """For JSON, without what was not asked for, or a message that only repeats the text."""
     fields = asdict(result) | {"stats": stats_as_dict(result.stats)}
+    del fields["stop_string"], fields["reasoning_tokens"]
     if result.message == {"role": "assistant", "content": result.text}:
         del fields["message"]
     return {name: value for name, value in fields.items() if value is not None}

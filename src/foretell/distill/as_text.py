@@ -6,7 +6,7 @@ from foretell.chat.messages import normalized
 from foretell.core.sequence import Conversation
 from foretell.distill.examples import Example
 from foretell.drafters.translation import translate_prompt
-from foretell.runtime.models import Source
+from foretell.runtime.sources import Source
 from foretell.settings.options import Options
 from foretell.text.tokenizer import Prompt
 from foretell.text.vocabulary import Vocabulary

@@ -10,8 +10,8 @@ from huggingface_hub.utils.tqdm import tqdm
 from foretell.core.errors import AnswerError
 from foretell.core.results import Piece
 from foretell.distill.workspace import Workspace
-from foretell.engine.scheduler import Job
-from foretell.runtime.runtime import EngineConfig, Runtime
+from foretell.engine.job import Job
+from foretell.runtime.loaded import LoadedModel
 from foretell.settings.options import Options
 from foretell.text.tokenizer import Prompt
 
@@ -33,7 +33,7 @@ def read_examples(workspace: Workspace, lines: Sequence[int]) -> dict[int, Examp
 
 def write_examples(
     workspace: Workspace,
-    runtime: Runtime,
+    model: LoadedModel,
     prompts: Mapping[int, Prompt],
     options: Options,
     deadline: float,
@@ -41,14 +41,14 @@ def write_examples(
     """Answer the prompts, given by line, in order. At the deadline, answers are cut short."""
     done = workspace.answers.done
     left = {line: prompt for line, prompt in prompts.items() if line not in done}
-    answers = _answer(runtime, left, options | {"top_logprobs": _TOP}, workspace, deadline)
+    answers = _answer(model, left, options | {"top_logprobs": _TOP}, workspace, deadline)
     for row in tqdm(answers, "Answering", len(prompts), initial=len(done), disable=None):
         workspace.answers.write(row)
         workspace.save_progress()
 
 
 def _answer(
-    runtime: Runtime,
+    model: LoadedModel,
     prompts: Mapping[int, Prompt],
     options: Options,
     workspace: Workspace,
@@ -57,34 +57,30 @@ def _answer(
     waiting = list(prompts)[::-1]
     running: dict[Job, tuple[int, list[Piece]]] = {}
     news = SimpleQueue[Job]()
-
-    def start(line: int) -> None:
-        job = runtime.job(prompts[line], options)
-        job.notify = lambda: news.put(job)
-        running[job] = (line, [])
-        runtime.scheduler.submit([job])
-
     with suppress(Empty):
         while (waiting or running) and (seconds := deadline - workspace.now()) > 0:
-            while waiting and len(running) < EngineConfig.max_batch:
-                start(waiting.pop())
+            while waiting and len(running) < model.engine.config.max_batch:
+                line = waiting.pop()
+                (job,) = model.submit([model.request(prompts[line], options)], notify=news.put)
+                running[job] = (line, [])
             job = news.get(timeout=seconds)
             line, pieces = running[job]
             with suppress(AnswerError):  # a broken answer still shows what the target writes
-                pieces.append(runtime.scheduler.receive(job))
+                pieces.append(job.receive())
                 if not pieces[-1].result:
                     continue
             del running[job]
             if pieces:
                 yield _row(job, line, pieces)
-    runtime.scheduler.cancel(list(running))
+    for job in running:
+        job.cancel()
     yield from (_row(job, line, pieces) for job, (line, pieces) in running.items() if pieces)
 
 
 def _row(job: Job, line: int, pieces: Sequence[Piece]) -> dict[str, Any]:
     tops = [top for piece in pieces for top in piece.top_logprobs or ()]
     example = Example(
-        list(job.generation.request.prompt),
+        list(job.request.prompt),
         [token for piece in pieces for token in piece.tokens],
         [list(top) for top in tops],
         [[round(logprob, 3) for logprob in top.values()] for top in tops],

@@ -18,10 +18,11 @@ from foretell.distill.examples import read_examples, write_examples
 from foretell.distill.training import split, train
 from foretell.distill.workspace import Workspace, finished
 from foretell.prompts.rows import Row, ToPrompt
-from foretell.runtime.models import Source, find_adapter, locate, log
-from foretell.runtime.runtime import Runtime
+from foretell.runtime.engine import Engine
+from foretell.runtime.sources import Source, find_adapter, locate, log
 from foretell.settings.drafts import DraftModel
 from foretell.settings.options import Options
+from foretell.settings.spec import EngineConfig, ModelSpec
 from foretell.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -29,18 +30,17 @@ if TYPE_CHECKING:
 
 _ANSWERING_SHARE = 0.6  # of the time
 _SAVING_SECONDS = 5
+_PREFIX_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
 class Plan:
     fingerprints: Sequence[str]  # its own, and the one that an earlier release gave it
-    target: str
-    revision: str | None
-    start_target: Callable[[], Runtime]
+    target: ModelSpec
+    config: EngineConfig
     to_prompt_for: Callable[[Tokenizer], ToPrompt]
-    draft: DraftModel  # its device trains it, and its gamma evaluations it
+    draft: DraftModel  # its device trains it, and its gamma evaluates it
     options: Options
-    threads: int | None
     seconds: float
 
     @property
@@ -53,9 +53,9 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
         log.info("%s is finished already", output)
         return record
     rows = random.Random(plan.seed).sample(rows, len(rows))
-    draft, gamma = locate(plan.draft, plan.target), plan.draft.gamma or 4
+    draft, gamma = locate(plan.draft, plan.target.model), plan.draft.gamma or 4
     is_self = draft.model == "self"
-    target = Source.find(plan.target, revision=plan.revision)
+    target = Source.find(plan.target.model, revision=plan.target.revision)
     base = target if is_self else Source.find(draft.model)
     if isinstance(base.origin, GgufCheckpoint):
         raise ForetellError(f"{base.name} is a GGUF file, and a draft is trained from safetensors")
@@ -79,7 +79,7 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
         )
         record = DraftRecord(
             base="self" if is_self else _lasting(base.name),
-            target=_lasting(plan.target),
+            target=_lasting(plan.target.model),
             exit_layer=draft.exit_layer,
             skip_layers=list(draft.skip_layers),
             weights=draft.weights,
@@ -93,21 +93,21 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
 
 def _answer(workspace: Workspace, plan: Plan, draft: DraftModel, rows: Sequence[Row]) -> None:
     """A draft or a prompt that would fail later is refused before the first answer."""
-    runtime = plan.start_target()
-    with closing(runtime.scheduler):
-        to_prompt = plan.to_prompt_for(runtime.requests.tokenizer)
-        runtime.registry.loaded(replace(draft, weights=None))
-        check_cases(runtime.requests, rows, to_prompt, plan.options)
+    with Engine(replace(plan.config, prefix_bytes=_PREFIX_BYTES)) as engine:
+        model = engine.load(replace(plan.target, draft="lookup"))
+        to_prompt = plan.to_prompt_for(model.tokenizer)
+        model.registry.loaded(replace(draft, weights=None))
+        check_cases(model.requests, rows, to_prompt, plan.options)
         prompts = {row.line: to_prompt(row.content) for row in rows}
-        write_examples(workspace, runtime, prompts, plan.options, plan.seconds * _ANSWERING_SHARE)
+        write_examples(workspace, model, prompts, plan.options, plan.seconds * _ANSWERING_SHARE)
 
 
 def _trainer(plan: Plan, draft: DraftModel, base: Source) -> "Trainer":
     from foretell.backends.torch.loading import set_threads
     from foretell.distill.trainer import Trainer
 
-    if plan.threads:
-        set_threads(plan.threads)
+    if plan.config.threads:
+        set_threads(plan.config.threads)
     layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
     return Trainer(base.origin, layers, find_adapter(draft.adapter), draft.device, plan.seed)
 

@@ -3,11 +3,12 @@
 Text does not depend on cache hits, so any cache can be dropped and computed again. Under pressure
 the cheapest to lose goes first: cached prefixes, then drafts' caches, then those of generations
 whose readers have paused them, then the newest generation's, and last the checkpoints of the
-generation that needs the room.
+generation that needs the room. Which model any of them belongs to makes no difference.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -38,17 +39,31 @@ def _likely_departures(request: Request) -> set[int]:
     }
 
 
+@dataclass
+class Residents:
+    """The generations that compete for one budget. A scheduler gives all its models the same."""
+
+    owners: dict[Generation, "Caches"] = field(default_factory=dict)  # of those that have a cache
+    running: Sequence[Generation] = ()  # every model's batch, oldest first
+    full: bool = False  # then nothing is admitted until a generation ends
+
+    def any_held(self, generations: Iterable[Generation]) -> bool:
+        return any(each in self.owners for each in generations)
+
+
 class Caches:
+    """Those of one target."""
+
     def __init__(self, target: Model, prefixes: PrefixCache[Cache], budget: Budget) -> None:
         budget.add(target, prefixes)
         self.prefixes = prefixes
         self.budget = budget
+        self.residents = Residents()
         self.preemptions = 0  # how often a running generation has been preempted
         self._target = target
         self._held: dict[Generation, Cache] = {}
         self._waiting: dict[Generation, tuple[Generation, int]] = {}  # for whose first tokens
         self._restarted: set[Generation] = set()  # held ones that gave up their checkpoints
-        self._full = False  # then nothing is admitted until a generation ends
 
     def __len__(self) -> int:
         return len(self._held)
@@ -58,14 +73,15 @@ class Caches:
 
         One that does not fit even alone gets an error.
         """
+        running = self.residents.running or batch
         for generation in batch:
-            if generation in self._held and not self._claim(generation, batch):
+            if generation in self._held and not self._claim(generation, running):
                 self._preempt(generation)
         for generation in batch:
-            if self._full and any(each in self._held for each in batch):
+            if self.residents.full and self.residents.any_held(running):
                 break
             if generation not in self._held and not generation.error:
-                self._admit(generation, batch)
+                self._admit(generation, running)
         return {each: self._held[each] for each in batch if each in self._held}
 
     def claim_tree(self, generation: Generation, nodes: int) -> bool:
@@ -81,16 +97,16 @@ class Caches:
 
     def make_way(self, generation: Generation) -> None:
         """Evicts everything else, after the system has refused this generation memory."""
-        for other in list(self._held):
+        for other, owner in list(self.residents.owners.items()):
             if other is not generation:
-                self._preempt(other)
-        self._full = True
+                owner._preempt(other)
+        self.residents.full = True
         while self.budget.prefix_bytes:
             self.budget.drop_prefix()
 
     def release(self, generation: Generation) -> None:
         """Frees all that an ended generation holds, even if freeing one part raises."""
-        self._full = False
+        self.residents.full = False
         self._waiting.pop(generation, None)
         with ExitStack() as stack:
             stack.callback(self._release_cache, generation)
@@ -100,8 +116,7 @@ class Caches:
     def _admit(self, generation: Generation, batch: Sequence[Generation]) -> None:
         if self._still_waits(generation, batch):
             return
-        sequence = generation.sequence
-        tokens = sequence.tokens[: len(generation.prompt_scores) if generation.scoring else -1]
+        sequence, tokens = generation.sequence, generation.reusable
         shared = self.prefixes.shared_length(tokens, sequence.scope)
         if awaited := self._upcoming_prefix(generation, tokens, shared, batch):
             other, length = self._waiting[generation] = awaited
@@ -109,13 +124,14 @@ class Caches:
             return
         self._waiting.pop(generation, None)
         cache = self._held[generation] = self.prefixes.acquire(tokens, sequence.scope)
+        self.residents.owners[generation] = self
         if not generation.decoding:
             generation.checkpoints.add(shared)
             if self._target.is_recurrent:
                 generation.checkpoints |= _likely_departures(generation.request)
             generation.counters.cached_tokens = cache.length
         if not self._claim(generation, batch):
-            self._full = True
+            self.residents.full = True
             self._release_cache(generation)
 
     def _upcoming_prefix(
@@ -155,7 +171,7 @@ class Caches:
         while not self.budget.claim(*request):
             losses = list(self._losses(generation, batch))
             if not losses or self.budget.shortfall(*request) > sum(size for size, _ in losses):
-                if not any(each in self._held for each in batch if each is not generation):
+                if not self.residents.any_held(each for each in batch if each is not generation):
                     generation.error = self.budget.refusal(self._target, request[2])
                 return False
             losses[0][1]()
@@ -167,14 +183,15 @@ class Caches:
         """What may be evicted to make room for it, cheapest first, with the bytes each frees."""
         if size := self.budget.prefix_bytes:
             yield size, self.budget.drop_prefix
-        for other in reversed(self._held):
+        owners = self.residents.owners
+        for other in reversed(owners):
             if size := sum(each.bytes_held(other.sequence) for each in _draft_models(other)):
                 yield size, partial(self._release_drafts, other)
-        paused = [other for other in self._held if other not in batch]
+        paused = [other for other in owners if other not in batch]
         for other in (*paused, *batch[: batch.index(generation) : -1]):
-            if other in self._held:
-                yield self._held[other].nbytes, partial(self._preempt, other)
-        is_oldest = not any(each in self._held for each in batch[: batch.index(generation)])
+            if owner := owners.get(other):
+                yield owner._held[other].nbytes, partial(owner._preempt, other)
+        is_oldest = not self.residents.any_held(batch[: batch.index(generation)])
         if is_oldest and generation not in self._restarted:
             cache, length = self._held[generation], len(generation.sequence.tokens)
             size = cache.nbytes + cache.growth(length) - self._target.new_cache().growth(length)
@@ -192,7 +209,7 @@ class Caches:
     def _preempt(self, generation: Generation) -> None:
         """Frees its caches. It resumes later by prefilling its tokens so far."""
         self.preemptions += not generation.error
-        self._full = True
+        self.residents.full = True
         self._release_drafts(generation)
         self._release_cache(generation)
 
@@ -202,6 +219,7 @@ class Caches:
 
     def _release_cache(self, generation: Generation) -> None:
         if (cache := self._held.pop(generation, None)) is not None:
+            del self.residents.owners[generation]
             self._restarted.discard(generation)
             self.budget.withdraw(cache)
             self.prefixes.release(generation.sequence.tokens, cache)

@@ -1,15 +1,12 @@
 """One request as it runs: its tokens, its text and the rules that end it."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from foretell.core.errors import AnswerError
 from foretell.core.protocols import Logits
-from foretell.core.results import FinishReason, Part, Piece, Result, Round, as_message
+from foretell.core.results import FinishReason, Part, Piece, Result, Round, Score, as_message
 from foretell.core.sampling import GREEDY, Sampler
 from foretell.core.sequence import SequenceState
-from foretell.drafters.drafter import Drafter
 from foretell.drafters.proposal import Proposal
 from foretell.engine.accounts import Accounts
 from foretell.engine.counters import Counters
@@ -19,20 +16,13 @@ from foretell.text.stream import TextStream
 from foretell.text.tokenizer import Tokenizer
 
 
-class Score(NamedTuple):
-    logprob: float
-    top: dict[int, float]
-
-
 class Generation:
     """Takes one token at a time, so stop rules and limits need not know of speculation."""
 
-    def __init__(
-        self, request: Request, drafters: Sequence[Drafter], tokenizer: Tokenizer, vocab_size: int
-    ) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.request = request
-        self.drafters = drafters
-        self.accounts = Accounts(drafters)
+        self.drafters = request.drafters
+        self.accounts = Accounts(request.drafters)
         self._parser = request.parser(request.stop)
         self.sequence = SequenceState(
             tokens=list(request.prompt),
@@ -52,10 +42,13 @@ class Generation:
         self.prefill_left = len(request.prompt)  # tokens of its prompt, as the round began
         # Lengths at which other prompts depart from this one, or are likeliest to.
         self.checkpoints = {len(request.prompt)}
-        self.reasoning_tokens = 0
         self.error: Exception | None = None  # that ended it
         self.finish_reason: FinishReason | None = None
-        self.prompt_scores: list[Score] = []  # from the prompt's second token on
+        # From the prompt's second token on. Those that nobody wants are filled in, so that a cached
+        # prefix can be used for them.
+        self._scores = [Score(0.0, {})] * (request.score_from - 1)
+        self._owes_scores = 0 < request.score_from < len(request.prompt)
+        self._reasoning_tokens = 0
         self._tokenizer = tokenizer
         continued = request.prompt if request.continues_prompt else ()
         self._stream = TextStream(tokenizer.decode, continued, request.tags)
@@ -73,14 +66,14 @@ class Generation:
         return bool(self._texts)
 
     @property
-    def stop_string(self) -> str | None:
-        """The stop string that ended it, if one did."""
-        return self._parser.stopped
-
-    @property
     def scoring(self) -> bool:
         """Whether the rows of its prompt need logits."""
-        return self.request.score_prompt and not self.decoding
+        return bool(self.request.score_from) and not self.decoding
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens that a cached prefix may stand for, since no logits of theirs are needed."""
+        return self.sequence.tokens[: len(self._scores) if self.scoring else -1]
 
     def emit(self, token: int, logits: Logits, row: int) -> None:
         request, sequence = self.request, self.sequence
@@ -95,7 +88,7 @@ class Generation:
         self._parse("" if token in request.ends else self._stream.push(token), last=False)
         if parser.fault:
             raise AnswerError(parser.fault)
-        self.reasoning_tokens += parser.reasoning
+        self._reasoning_tokens += parser.reasoning
         if grammar := sequence.grammar:
             grammar.advance(token)
         complete = parser.complete or (grammar and grammar.complete)
@@ -110,7 +103,7 @@ class Generation:
     def score_prompt(self, start: int, count: int, logits: Logits) -> None:
         """The rows are those of `count` prompt tokens from `start` on."""
         following = enumerate(self.request.prompt[start + 1 : start + 1 + count])
-        self.prompt_scores[start:] = [self._score(token, logits, row) for row, token in following]
+        self._scores[start:] = [self._score(token, logits, row) for row, token in following]
 
     def end_round(self, proposal: Proposal, logits: Logits) -> None:
         self.counters.count(proposal)
@@ -119,7 +112,10 @@ class Generation:
             self._trace.append(trace_round(proposal, logits, texts, self._tokenizer))
 
     def take_piece(self) -> Piece | None:
-        """What has been emitted since the last piece."""
+        """What has been emitted since the last piece. A prompt's scores come once, and alone."""
+        if self._owes_scores and len(self._scores) == len(self.request.prompt) - 1:
+            self._owes_scores = False
+            return Piece("", [], prompt_scores=tuple(self._scores[self.request.score_from - 1 :]))
         new = slice(self._delivered, len(self._texts))
         if new.start == new.stop:
             return None
@@ -170,4 +166,6 @@ class Generation:
             trace=self._trace if self.request.trace else None,
             message=as_message(self._parts),
             parsed=self._parsed,
+            stop_string=self._parser.stopped,
+            reasoning_tokens=self._reasoning_tokens,
         )

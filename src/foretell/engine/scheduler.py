@@ -1,4 +1,5 @@
-"""The scheduler. Generations join and leave the batch between rounds, which run on one thread.
+"""The scheduler. One thread gives each model's batch a round in turn, and jobs join and leave
+between rounds.
 
 Callers only wait on queues, so Ctrl-C or an abandoned stream can never leave a round half done.
 Submitting and cancelling wait for nothing, so an event loop or the collector may do either.
@@ -9,46 +10,47 @@ import logging
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from queue import SimpleQueue
 
 from foretell.core.errors import UnavailableError, cause_of
 from foretell.core.results import Piece
+from foretell.engine.caches import Residents
 from foretell.engine.generation import Generation
+from foretell.engine.job import Job, Notify
+from foretell.engine.request import Request
 from foretell.engine.round import Loop
+from foretell.text.tokenizer import Tokenizer
 
 log = logging.getLogger("foretell")
 
+_CLOSED = "this model has been closed"
+
 
 @dataclass(eq=False)
-class Job:
-    """A generation in the scheduler. Its outbox gets each piece, or the error that ended it."""
+class ModelQueue:
+    """One model's jobs, running and waiting, oldest first."""
 
-    generation: Generation
-    lead: int | None = None  # it pauses with this many pieces unread
-    notify: Callable[[], object] = lambda: None  # called on the engine's thread after each
-    outbox: SimpleQueue[Piece | Exception] = field(default_factory=SimpleQueue)
-    cancelled: bool = False
-    starved: bool = False  # the system has refused it memory once
-
-    @property
-    def paused(self) -> bool:
-        return self.lead is not None and self.outbox.qsize() >= self.lead
+    loop: Loop
+    tokenizer: Tokenizer
+    vocab_size: int
+    jobs: list[Job] = field(default_factory=list)
+    closed: bool = False
 
 
 class Scheduler:
-    def __init__(
-        self, loop: Loop, max_batch: int, hand_over: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, max_batch: int, hand_over: Callable[[], None] = lambda: None) -> None:
         """A caller's thread runs `hand_over` as it submits, and the engine's as it goes idle."""
-        self.loop = loop
+        self.queues: list[ModelQueue] = []
         self.stopped: str | None = None  # why it takes no more work
         self._hand_over = hand_over
         self._max_batch = max_batch
-        self._jobs: list[Job] = []
+        self._arrivals = count()
+        self._generations: dict[Job, Generation] = {}  # of the jobs that have begun
+        self._residents = Residents()
         self._has_cancelled = False  # so that a round need not look through all that wait
         self._forking = threading.Lock()  # for a forked child's first requests
         self._start()
@@ -56,53 +58,65 @@ class Scheduler:
 
     def __len__(self) -> int:
         """Jobs running or waiting."""
-        return len(self._jobs)
+        return sum(len(queue.jobs) for queue in list(self.queues))
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def add(self, queue: ModelQueue) -> None:
+        queue.loop.caches.residents = self._residents
+        self.queues.append(queue)
+
+    def remove(self, queue: ModelQueue) -> None:
+        """Ends its jobs, after the round that is running."""
+        queue.closed = True
+        self.wake(to_cancel=True)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            with self.between_rounds():
+                self._retire_cancelled()
+
+    def submit(
+        self,
+        queue: ModelQueue,
+        requests: Iterable[Request],
+        lead: int | None = None,
+        notify: Notify | None = None,
+    ) -> list[Job]:
+        jobs = [Job(each, self, queue, next(self._arrivals), lead, notify) for each in requests]
         self._hand_over()
         if not self._thread.is_alive():
             self._start_after_fork()
-        self._check_running()
-        self._jobs.extend(jobs)
+        self._check_running(queue)
+        queue.jobs.extend(jobs)
         # Whoever stops it says so first and then ends all the jobs, so either that or this check
         # sees the new ones.
-        self._check_running()
-        self._wake()
+        self._check_running(queue)
+        self.wake()
+        return jobs
 
-    def receive(self, job: Job) -> Piece:
-        """Wait for the job's next piece."""
-        piece = job.outbox.get()
-        if job.lead is not None:
-            self._wake()
-        if isinstance(piece, Exception):
-            raise piece
-        return piece
-
-    def cancel(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            job.cancelled = True
-        self._has_cancelled = True
-        self._wake()
+    def wake(self, *, to_cancel: bool = False) -> None:
+        if to_cancel:
+            self._has_cancelled = True
+        if self._wakeups.empty() and self._thread.is_alive():
+            self._wakeups.put(self)
 
     @contextmanager
-    def idle(self) -> Iterator[None]:
-        """Waits until there is no round to run, and runs none meanwhile."""
-        with self._engine:
+    def between_rounds(self) -> Iterator[None]:
+        """Waits for the round that is running, and runs none meanwhile."""
+        with self._next, self._turn:
             yield
 
     def close(self) -> None:
-        self.stopped = self.stopped or "this model has been closed"
-        self._wake()
+        self.stopped = self.stopped or _CLOSED
+        self.wake()
         self._wakeups.put(None)
         self._thread.join()
 
-    def _check_running(self) -> None:
-        if self.stopped:
-            raise UnavailableError(self.stopped)
+    def _check_running(self, queue: ModelQueue) -> None:
+        if self.stopped or queue.closed:
+            raise UnavailableError(self.stopped or _CLOSED)
 
     def _start(self) -> None:
         """The thread holds the scheduler only while it works, so that one can be collected."""
-        self._engine = threading.Lock()  # held while there are rounds to run
+        # Whoever waits for a turn holds `_next`, or the thread would take every turn itself.
+        self._next, self._turn = threading.Lock(), threading.Lock()
         self._wakeups = SimpleQueue[Scheduler | None]()
         self._thread = threading.Thread(
             target=Scheduler._serve, args=(self._wakeups,), name="foretell", daemon=True
@@ -115,14 +129,10 @@ class Scheduler:
         with self._forking:
             if self.stopped or self._thread.is_alive():
                 return
-            if self._jobs:
+            if len(self):
                 self.stopped = "this process was forked while the model was generating"
             else:
                 self._start()
-
-    def _wake(self) -> None:
-        if self._wakeups.empty() and self._thread.is_alive():
-            self._wakeups.put(self)
 
     @staticmethod
     def _serve(wakeups: "SimpleQueue[Scheduler | None]") -> None:
@@ -135,49 +145,79 @@ class Scheduler:
             del scheduler
 
     def _drain(self) -> None:
-        with self._engine:
-            while batch := self._next_batch():
-                self._run(batch)
-            if not self._jobs:
-                self._hand_over()
+        busy = True
+        while busy:
+            with self._next:
+                pass
+            with self._turn:
+                busy = self._take_turn()
+        if not len(self):
+            self._hand_over()
 
     def _die(self, error: BaseException) -> None:
         self.stopped = f"the engine has failed: {cause_of(error)}"
-        jobs, self._jobs = self._jobs, []
-        for job in jobs:
-            self._post(job, UnavailableError(self.stopped))
+        for queue in list(self.queues):
+            jobs, queue.jobs = queue.jobs, []
+            for job in jobs:
+                self._post(job, UnavailableError(self.stopped))
         log.error("The engine has failed", exc_info=error)
 
-    def _next_batch(self) -> list[Job]:
+    def _take_turn(self) -> bool:
+        """A round for each model that has work, beginning with that of the oldest job."""
         if self._has_cancelled or self.stopped:
-            self._has_cancelled = False
-            for job in [job for job in self._jobs if job.cancelled or self.stopped]:
-                self._retire(job, UnavailableError("generation was stopped before it finished"))
-        return list(islice((job for job in self._jobs if not job.paused), self._max_batch))
+            self._retire_cancelled()
+        ready: list[Job] = []
+        for queue in list(self.queues):
+            ready += islice((job for job in queue.jobs if not job.paused), self._max_batch)
+        jobs = sorted(filter(self._begin, ready), key=lambda job: job.arrival)
+        self._residents.running = [self._generations[job] for job in jobs]
+        for queue in dict.fromkeys(job.queue for job in jobs):
+            self._run(queue.loop, [job for job in jobs if job.queue is queue])
+        self._residents.running = ()
+        return bool(ready)
 
-    def _run(self, batch: Sequence[Job]) -> None:
+    def _retire_cancelled(self) -> None:
+        self._has_cancelled = False
+        for queue in list(self.queues):
+            is_over = self.stopped or queue.closed
+            for job in [job for job in queue.jobs if job.cancelled or is_over]:
+                self._retire(job, UnavailableError("generation was stopped before it finished"))
+            if is_over:
+                self.queues.remove(queue)
+
+    def _begin(self, job: Job) -> bool:
+        if job not in self._generations:
+            try:
+                self._generations[job] = Generation(
+                    job.request, job.queue.tokenizer, job.queue.vocab_size
+                )
+            except Exception as error:
+                self._retire(job, error)
+        return job in self._generations
+
+    def _run(self, loop: Loop, batch: Sequence[Job]) -> None:
         try:
-            self.loop.run_round([job.generation for job in batch])
+            loop.run_round([self._generations[job] for job in batch])
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # which hold the round's caches
             failure = error
         else:
             for job in batch:
-                self._deliver(job)
+                self._deliver(job, self._generations[job])
             return
         first = batch[0]
         if isinstance(failure, MemoryError) and not first.starved:
             first.starved = True
-            self.loop.caches.make_way(first.generation)
+            loop.caches.make_way(self._generations[first])
         elif len(batch) == 1:
             self._retire(first, failure)
         else:
             for job in batch:  # each goes on alone for a round, so only the culprit fails
-                self._run([job])
+                self._run(loop, [job])
 
-    def _deliver(self, job: Job) -> None:
+    def _deliver(self, job: Job, generation: Generation) -> None:
         try:
-            news = job.generation.error or job.generation.take_piece()
+            news = generation.error or generation.take_piece()
         except Exception as error:
             news = error
         if isinstance(news, Exception) or (news and news.result):
@@ -187,22 +227,24 @@ class Scheduler:
 
     def _retire(self, job: Job, last: Piece | Exception) -> None:
         try:
-            self.loop.caches.release(job.generation)
+            if generation := self._generations.pop(job, None):
+                job.queue.loop.caches.release(generation)
         except Exception as error:
             last = error
         if isinstance(last, Exception):
             traceback.clear_frames(last.__traceback__)
         if isinstance(last, MemoryError):
             last = UnavailableError("memory ran out while generating")
-        self._jobs.remove(job)
+        job.queue.jobs.remove(job)
         self._post(job, last)
 
     def _post(self, job: Job, news: Piece | Exception) -> None:
         job.outbox.put(news)
         try:
-            job.notify()
+            if job.notify:
+                job.notify(job)
         except Exception:  # nobody is listening any more
-            self.cancel([job])
+            job.cancel()
 
 
 _SCHEDULERS = weakref.WeakSet[Scheduler]()

@@ -8,16 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from foretell.prompts.columns import PROMPT_COLUMNS, Columns, Unreadable, column_key
+from foretell.settings.declaration import Place, declared
+from foretell.settings.options import Options
 from foretell.text.tokenizer import Message, Prompt
 
-_COUNTS = ("max_tokens", "max_completion_tokens", "seed", "top_k")
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_NUMBERS = (*_COUNTS, "temperature", "top_p", "min_p", *_PENALTIES)
-_STRUCTURES = (
-    *("stop", "logit_bias", "response_format", "chat_template_kwargs"),
-    *("tools", "tool_choice", "parallel_tool_calls"),
-)
-_OWN = {"system", *_NUMBERS, *_STRUCTURES}
+_KINDS = {name: setting.kind for name, setting in declared(Options, Place.COLUMN).items()}
+_KINDS["max_completion_tokens"] = int
+_OWN = {"system", *_KINDS}
 # Stored fingerprints of an earlier release cover only these of a row's settings.
 _EARLIER_SETTINGS = (
     *("max_tokens", "seed", "top_k", "temperature", "top_p", "min_p"),
@@ -191,7 +188,7 @@ def _number(name: str, value: object) -> object:
 
     A count such as 1.000 may mean a thousand, so it stays text, and is refused.
     """
-    if isinstance(value, str) and not (name in _COUNTS and re.search(r"[.,]\d{3}", value)):
+    if isinstance(value, str) and not (_KINDS[name] is int and re.search(r"[.,]\d{3}", value)):
         with suppress(ValueError):
             value = int(value) if value.lstrip("-").isdigit() else float(value.replace(",", "."))
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -199,7 +196,7 @@ def _number(name: str, value: object) -> object:
 
 def _settings(fields: Mapping[str, Any]) -> dict[str, Any]:
     settings = {
-        name: _number(name, value) if name in _NUMBERS else _decoded(value)
+        name: _number(name, value) if _KINDS[name] in (int, float) else _decoded(value)
         for name, value in fields.items()
         if name != "system"
     }

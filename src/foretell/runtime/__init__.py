@@ -1,1 +1,1 @@
-"""The wiring: names and settings into models, drafters, requests and a running scheduler."""
+"""The engine, and the steps from a spec to a model in it: find, choose a draft, build."""

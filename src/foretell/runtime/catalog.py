@@ -6,15 +6,16 @@ from pathlib import Path
 
 import huggingface_hub
 
-from foretell.architectures.families import HEADS, describe
+from foretell.architectures.families import HEADS
 from foretell.architectures.loading import open_gguf
 from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf import ollama, places
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
-from foretell.core.errors import ForetellError, UnsupportedModelError
-from foretell.runtime.models import Placement, Source, check_native, has_torch
+from foretell.core.errors import ForetellError
+from foretell.runtime.building import has_torch, is_native
+from foretell.runtime.sources import Source
 
 
 @dataclass(frozen=True)
@@ -75,16 +76,11 @@ def _writes_text(checkpoint: Checkpoint) -> bool:
 
 
 def _entry(checkpoint: Checkpoint) -> CachedModel:
-    try:
-        check_native(checkpoint, Placement())
-        describe(checkpoint)
-        backend = "native"
-    except UnsupportedModelError:
-        backend = "torch" if has_torch() else "torch (not installed)"
+    fallback = "torch" if has_torch() else "torch (not installed)"
     return CachedModel(
         name=checkpoint.name,
         family=checkpoint.config.model_type,
         bytes=sum(file.stat().st_size for file in checkpoint.folder.path.glob("*.safetensors")),
-        backend=backend,
+        backend="native" if is_native(checkpoint) else fallback,
         draft=_draft(checkpoint.folder),
     )

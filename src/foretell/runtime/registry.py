@@ -1,15 +1,14 @@
 """Turns draft settings into drafters, and keeps them for later requests."""
 
-import os
 import threading
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 from foretell.backends.native.head import NativeHead
 from foretell.backends.native.logits import NativeLogits
-from foretell.core import checks
 from foretell.core.budget import Budget
+from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model
 from foretell.drafters.copying import CopyDrafter
 from foretell.drafters.drafter import Drafter
@@ -19,9 +18,10 @@ from foretell.drafters.lookup import LookupDrafter
 from foretell.drafters.model import LoadedDraft, ModelDrafter
 from foretell.drafters.prediction import PredictionDrafter
 from foretell.drafters.translation import Translated, Translation
-from foretell.runtime.downloads import first_usable
-from foretell.runtime.models import Models, Source
-from foretell.settings.drafts import Draft, DraftModel, Lookup
+from foretell.runtime.building import Target
+from foretell.runtime.downloads import choose_draft
+from foretell.runtime.sources import Source
+from foretell.settings.drafts import Draft, DraftModel, Lookup, parts_of
 from foretell.text.vocabulary import Vocabulary
 
 Parts = tuple[Lookup | DraftModel, ...]
@@ -34,10 +34,10 @@ class DrafterRegistry:
     """Each draft model is loaded once, and stays until closing."""
 
     def __init__(
-        self, models: Models, cache_bytes: int | None, budget: Budget, *, shared: bool
+        self, target: Target, prefix_bytes: int | None, budget: Budget, *, shared: bool
     ) -> None:
-        self._models = models
-        self._cache_bytes = cache_bytes
+        self._target = target
+        self._prefix_bytes = prefix_bytes
         self._budget = budget
         self._shared = shared
         self._auto: Parts | None = None
@@ -47,20 +47,8 @@ class DrafterRegistry:
         self._loading = threading.RLock()  # held for minutes, so only by those who need a new model
 
     def resolve(self, draft: Draft) -> Parts:
-        """Reserved names win over folders."""
-        if isinstance(draft, Lookup | DraftModel):
-            return (draft,)
-        if draft is None or draft == "none":
-            return ()
-        if draft == "lookup":
-            return (Lookup(),)
-        if draft == "auto":
-            return self._automatic()
-        if isinstance(draft, str | os.PathLike):
-            return (DraftModel(draft),)
-        if isinstance(draft, Sequence) and not isinstance(draft, bytes):
-            return tuple(dict.fromkeys(part for each in draft for part in self.resolve(each)))
-        raise checks.refusal("draft", "a name, a Lookup, a DraftModel or a list of them", draft)
+        chosen = (self._automatic() if part == "auto" else [part] for part in parts_of(draft))
+        return tuple(dict.fromkeys(part for each in chosen for part in each))
 
     def drafters(self, parts: Parts) -> Drafters:
         for part in parts:
@@ -81,32 +69,34 @@ class DrafterRegistry:
         if weights not in self._loaded:
             with self._loading:
                 if weights not in self._loaded:
-                    self._loaded[weights] = self._with_view(*self._models.load_draft(weights))
+                    self._loaded[weights] = self._with_view(*self._target.load_draft(weights))
         return self._loaded[weights]
 
-    def forget(self, *, text: bool) -> None:
-        for draft in self._loaded.values():
-            draft.prefixes.clear()
-        for members in self._sets.values() if text else ():
+    @property
+    def prefixes(self) -> list[PrefixCache[Any]]:
+        return [draft.prefixes for draft in list(self._loaded.values())]
+
+    def forget_text(self) -> None:
+        for members in list(self._sets.values()):
             for drafter in members:
                 drafter.forget()
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._models.source.tokenizer)
+        return Vocabulary(self._target.source.tokenizer)
 
     def _with_view(self, model: Model, source: Source) -> LoadedDraft:
-        size = model.weight_bytes / self._models.target.weight_bytes
-        draft = LoadedDraft(model, size, self._cache_bytes, self._budget)
+        size = model.weight_bytes / self._target.model.weight_bytes
+        draft = LoadedDraft(model, size, self._prefix_bytes, self._budget)
         if isinstance(model, NativeHead):
             draft.taps = model.taps
-        if not self._models.source.has_same_tokens(source):
+        if not self._target.source.has_same_tokens(source):
             translation = Translation(
                 self._vocabulary,
                 Vocabulary(source.tokenizer),
                 model.vocab_size,
                 source.defaults().ends,
-                partial(NativeLogits, self._models.processor),
+                partial(NativeLogits, self._target.pool.processor),
             )
             draft.view = partial(Translated, translation)
         return draft
@@ -123,12 +113,10 @@ class DrafterRegistry:
         if self._auto is None:
             with self._loading:
                 if self._auto is None:
-                    self._auto = (*self._first_that_loads(), Lookup())
+                    chosen = choose_draft(
+                        self._target.source,
+                        lambda name: self.loaded(DraftModel(name)),
+                        heads=self._target.model.backend == "native",
+                    )
+                    self._auto = (DraftModel(chosen), Lookup()) if chosen else (Lookup(),)
         return self._auto
-
-    def _first_that_loads(self) -> list[DraftModel]:
-        source = self._models.source
-        heads = source.head_candidates() if self._models.target.backend == "native" else []
-        candidates = [*heads, *source.draft_candidates()]
-        chosen = first_usable(candidates, lambda name: self.loaded(DraftModel(name)))
-        return [DraftModel(chosen)] if chosen else []

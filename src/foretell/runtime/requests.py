@@ -1,7 +1,7 @@
 """A prompt and its keyword options, checked once and turned into a Request."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, cast
@@ -9,18 +9,19 @@ from typing import Any, cast
 import numpy as np
 
 from foretell.chat.chat import Asked, Chat
+from foretell.chat.parser import PLAIN_TEXT
 from foretell.chat.tools import Offer
 from foretell.core import checks
 from foretell.core.errors import ContextLengthError, ForetellError
 from foretell.core.sampling import Sampling
 from foretell.engine.request import Request
 from foretell.runtime.defaults import Defaults
-from foretell.settings.options import Options
+from foretell.settings.declaration import declared
+from foretell.settings.options import Options, checked
 from foretell.text.lark import Lark
 from foretell.text.response_format import ResponseFormat
 from foretell.text.tokenizer import Prompt, Tokenizer
 
-MOST_TOP_LOGPROBS = 100
 _LEAST_TEMPERATURE = 1e-6  # below it float32 logits cannot tell sampling from greedy
 _MOST_CHARACTERS_A_TOKEN = 64  # lets a huge text be refused without tokenizing it
 _PIECE_CHARACTERS = 1 << 16
@@ -40,35 +41,49 @@ class RequestBuilder:
 
     def build(self, prompt: Prompt, options: Options, *, inline: bool = False) -> Request:
         """With `inline`, a chat's reasoning stays in its content."""
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        seed = checks.optional_integer("seed", options.get("seed"), -(2**63), 2**64 - 1)
-        seed = self.defaults.modelfile.seed if seed is None else seed
-        top = checks.integer("top_logprobs", options.get("top_logprobs", 0), 0, MOST_TOP_LOGPROBS)
-        verify = checks.one_of("verify", options.get("verify", "match"), ("match", "rejection"))
-        asked = checks.optional_integer("max_tokens", options.get("max_tokens"), 1)
-        stops = checks.texts("stop", options.get("stop")) + self.defaults.stop
+        given = checked(options)
+        seed = given.get("seed", self.defaults.modelfile.seed)
+        stops = checks.texts("stop", given.get("stop")) + self.defaults.stop
         specials = self.tokenizer.special_tokens.items() if stops else ()
         request = self.begin(prompt, options, inline=inline)
-        if not request.chat and (options.get("think") or options.get("chat_template_kwargs")):
+        if not request.chat and (given.get("think") or given.get("chat_template_kwargs")):
             raise ForetellError("think and chat_template_kwargs need chat messages as the prompt")
-        tokens = self.checked(request.prompt)
+        tokens, prediction = self._checked(request.prompt), given.get("prediction")
         room = self.context - len(tokens)
         return replace(
             request,
             prompt=tokens,
-            max_tokens=min(asked or self.defaults.modelfile.max_tokens or room, room),
-            sampling=self._sampling(options),
+            max_tokens=min(
+                given.get("max_tokens", self.defaults.modelfile.max_tokens or room), room
+            ),
+            sampling=self._sampling(given),
             seed=secrets.randbits(64) if seed is None else seed,
-            ends=frozenset() if options.get("ignore_eos") else request.ends,
+            ends=frozenset() if given.get("ignore_eos") else request.ends,
             stop=stops,
             tags={t: text for t, text in specials if text in "".join(stops)} | dict(request.tags),
-            rejection=verify == "rejection",
-            prediction=self._prediction(options.get("prediction")),
-            logprobs=bool(options.get("logprobs") or top),
-            top_logprobs=top,
-            trace=bool(options.get("trace")),
+            rejection=given.get("verify") == "rejection",
+            prediction=tuple(self.encode("prediction", prediction) if prediction else ()),
+            logprobs=bool(given.get("logprobs") or given.get("top_logprobs")),
+            top_logprobs=given.get("top_logprobs", 0),
+            trace=bool(given.get("trace")),
             scope=None if self.shares_caches else object(),
+        )
+
+    def scoring(self, prompt: Prompt, continuation: str | Sequence[int]) -> Request:
+        """Asks for the log-probabilities of the continuation's tokens."""
+        begun = self.build(prompt, {})
+        if isinstance(continuation, str):
+            tokens = self.encode("continuation", continuation)
+            if begun.continues_prompt:  # then the tokenizer must put no space before it
+                vocabulary = self.chat.vocabulary
+                tokens = vocabulary.encode_spelling(continuation, vocabulary.controls)
+        elif isinstance(continuation, Iterable):
+            tokens = list(continuation)
+        else:
+            raise checks.refusal("the continuation", "text or token ids", continuation)
+        whole = self._checked([*begun.prompt, *tokens])
+        return Request(
+            prompt=whole, parser=PLAIN_TEXT, score_from=len(begun.prompt), scope=begun.scope
         )
 
     def begin(self, prompt: Prompt, options: Options, *, inline: bool = False) -> Request:
@@ -79,11 +94,10 @@ class RequestBuilder:
         if asked.messages:
             asked = replace(asked, messages=self.defaults.opened(asked.messages))
             prepared = self.chat.prepare(asked)  # the template writes any start token itself
-            encoded = self.encode("prompt", prepared.text, special=False)
+            encoded = self.encode("prompt", prepared.text)
             return Request(
                 prompt=tuple(self.chat.tokens(prepared.text, encoded)),
                 chat=prepared.conversation,
-                max_tokens=1,
                 ends=self.chat.ends,
                 continues_prompt=asked.continues,
                 tags=self.chat.tags,
@@ -102,21 +116,21 @@ class RequestBuilder:
         compiled = self.chat.grammars.compile(lark, rule) if rule else None
         return Request(
             prompt=tuple(cast(Sequence[int], prompt)),
-            max_tokens=1,
             ends=self.defaults.ends,
             continues_prompt=True,
+            parser=PLAIN_TEXT,
             grammar=compiled,
             decode=decode,
         )
 
-    def checked(self, tokens: Sequence[object]) -> tuple[int, ...]:
+    def _checked(self, tokens: Sequence[object]) -> tuple[int, ...]:
         if not tokens:
             raise ForetellError("the prompt is empty")
         if len(tokens) >= self.context:
             raise self._too_long(f"the prompt has {len(tokens)}, which leaves no room to answer")
         return tuple(checks.integer("a token id", t, 0, self.vocab_size - 1) for t in tokens)
 
-    def encode(self, what: str, text: str, *, special: bool) -> list[int]:
+    def encode(self, what: str, text: str, *, special: bool = False) -> list[int]:
         if len(text) > self.context * _MOST_CHARACTERS_A_TOKEN:
             raise self._too_long(f"the {what} has {len(text)} characters")
         if len(text) > _PIECE_CHARACTERS:  # counted in pieces, to stop once it is too long
@@ -132,32 +146,20 @@ class RequestBuilder:
             f"this model's maximum context length is {self.context} tokens, but {problem}"
         )
 
-    def _prediction(self, text: object) -> tuple[int, ...]:
-        if not isinstance(text, str | None):
-            raise checks.refusal("prediction", "text", text)
-        return tuple(self.encode("prediction", text, special=False)) if text else ()
-
-    def _sampling(self, options: Mapping[str, Any]) -> Sampling:
-        def setting(name: str, neutral: float) -> object:
-            given = (options.get(name), self.defaults.sampling.get(name), neutral)
-            return next(value for value in given if value is not None)
-
-        def number(name: str, neutral: float, low: float, high: float) -> float:
-            return checks.number(name, setting(name, neutral), low, high)
-
-        temperature = number("temperature", 0, 0, 100)
-        self.defaults.refuse_unimplemented(samples=temperature >= _LEAST_TEMPERATURE)
+    def _sampling(self, given: Mapping[str, Any]) -> Sampling:
+        numbers = {}
+        for name, setting in declared(Options).items():
+            if setting.kind and name in Sampling.__annotations__:
+                value = given.get(name, self.defaults.sampling.get(name))
+                numbers[name] = setting.check(name, setting.default if value is None else value)
+        if numbers["temperature"] < _LEAST_TEMPERATURE:
+            numbers["temperature"] = 0
+        self.defaults.refuse_unimplemented(samples=bool(numbers["temperature"]))
         return Sampling(
-            logit_bias=self._bias(options.get("logit_bias") or {}),
-            repetition_penalty=number("repetition_penalty", 1, 0.01, 100),
-            presence_penalty=number("presence_penalty", 0, -2, 2),
-            frequency_penalty=number("frequency_penalty", 0, -2, 2),
+            **numbers | {"top_k": min(numbers["top_k"], self.vocab_size)},
+            logit_bias=self._bias(given.get("logit_bias") or {}),
             penalty_window=self.defaults.penalty_window,
             bans=self.defaults.bans,
-            temperature=temperature if temperature >= _LEAST_TEMPERATURE else 0,
-            top_k=min(checks.integer("top_k", setting("top_k", 0), 0), self.vocab_size),
-            top_p=number("top_p", 1, 0, 1),
-            min_p=number("min_p", 0, 0, 1),
         )
 
     def _bias(self, bias: object) -> dict[int, float]:

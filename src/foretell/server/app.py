@@ -17,8 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from foretell.core.errors import ForetellError, UnavailableError, explained
-from foretell.engine.listener import Listener
-from foretell.runtime.runtime import Runtime
+from foretell.runtime.loaded import LoadedModel
 from foretell.server.bodies import Body, Named
 from foretell.server.encoding import Json, json_response
 from foretell.server.errors import error_response
@@ -33,11 +32,11 @@ _PLANNERS = 2  # threads that parse and tokenize, which takes about a hundred ti
 
 
 class Service:
-    def __init__(self, runtime: Runtime, settings: Settings) -> None:
-        self._runtime = runtime
+    def __init__(self, model: LoadedModel, settings: Settings) -> None:
+        self._model = model
         self._settings = settings
         self._places = 0  # taken in the queue
-        self._metrics = Metrics(runtime.scheduler, lambda: self._places)
+        self._metrics = Metrics(model, lambda: self._places)
         self._started = int(time.time())
         self._planners = ThreadPoolExecutor(_PLANNERS, "foretell-planner")
 
@@ -57,11 +56,11 @@ class Service:
             "object": "model",
             "created": self._started,
             "owned_by": "foretell",
-            "max_model_len": self._runtime.requests.context,
+            "max_model_len": self._model.requests.context,
         }
 
     async def health(self) -> Json:
-        if reason := self._runtime.scheduler.stopped:
+        if reason := self._model.engine.scheduler.stopped:
             raise UnavailableError(reason)
         return {"status": "ok"}
 
@@ -78,19 +77,19 @@ class Service:
                 fields = json.loads(data)
             body = kind.model_validate(fields)
             self._check_model(body.model or self._settings.name)
-            serving = Serving(self._runtime, self._settings, exchange, body.scope(keys))
-            serving.warn(body.warnings() if isinstance(body, Body) else {})
+            serving = Serving(self._model, self._settings, exchange, body.scope(keys))
+            exchange.warnings = body.warnings()
             return isinstance(body, Body) and bool(body.stream), route(serving, body)
 
         with self._taking(1):
             data = b"".join([part async for part in request.stream()])
             streams, reply = await asyncio.wrap_future(self._planners.submit(read, data))
         exchange.held.enter_context(
-            self._taking(len(reply.jobs) if isinstance(reply, Reply) else 1)
+            self._taking(len(reply.requests) if isinstance(reply, Reply) else 1)
         )
         if not isinstance(reply, Reply):
             return json_response(reply)
-        listener = Listener(self._runtime.scheduler, reply.jobs, LEAD)
+        listener = self._model.listen(reply.requests, LEAD)
         exchange.held.callback(self._metrics.count, exchange.stats)
         exchange.held.callback(listener.cancel)
         if streams:  # which itself notices a client that leaves
@@ -135,8 +134,8 @@ def _described(path: str, body: type[Named]) -> Json:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
-    service = Service(runtime, settings)
+def create_app(model: LoadedModel, settings: Settings) -> FastAPI:
+    service = Service(model, settings)
     app = FastAPI(title="Foretell", version=version("foretell"), docs_url=None, redoc_url=None)
     for path, (body, route) in ROUTES.items():
         app.post(path, name=route.__name__, openapi_extra=_described(path, body))(service.post)

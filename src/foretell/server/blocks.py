@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from foretell.core.results import PartKind, Piece
-from foretell.engine.scheduler import Job
+from foretell.engine.request import Request
 from foretell.server.encoding import Json
 from foretell.server.replies import Reply, Serving
 
@@ -32,8 +32,8 @@ class Block:
 class BlocksReply(Reply):
     """Agents run a call as soon as its block is closed, so one that is cut off never is."""
 
-    def __init__(self, serving: Serving, job: Job) -> None:
-        super().__init__(serving, [job])
+    def __init__(self, serving: Serving, request: Request) -> None:
+        super().__init__(serving, [request])
         self.blocks: list[Block] = []
 
     @abstractmethod

@@ -4,15 +4,16 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from foretell.core.errors import ForetellError, explained
 from foretell.core.sampling import Sampling
 from foretell.server.encoding import Json
 from foretell.server.settings import MOST_STOP_CHARACTERS, MOST_STOPS
 from foretell.server.unimplemented import NEUTRALS, Neutrals, refuse_unimplemented
+from foretell.settings.declaration import Place, declared
 from foretell.settings.options import Options
 
 _Item = TypeVar("_Item")
@@ -57,33 +58,39 @@ class Named(BaseModel):
         identity = json.dumps([credentials, self._labels()], sort_keys=True)
         return hashlib.sha256(identity.encode()).digest()
 
+    def warnings(self) -> dict[str, str]:
+        """By the name of the field. None may be of something that changes the answer."""
+        return {}
+
     def _labels(self) -> list[object]:
         """By which clients with one credential tell themselves apart."""
         names = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
         return [(self.model_extra or {}).get(name) for name in names]
 
 
-class Body(Named):
+# Only their types are checked here, since clients switch some off with values out of range.
+_PLAIN_FIELDS: dict[str, Any] = {
+    name: (setting.kind | None, Field(None, description=setting.help))
+    for name, setting in declared(Options, Place.BODY).items()
+    if setting.kind
+}
+if TYPE_CHECKING:
+    _Plain = Named
+else:
+    _Plain = create_model("Plain", __base__=Named, **_PLAIN_FIELDS)
+
+
+class Body(_Plain):
     """Of other fields, those that are known to change the answer are refused."""
 
     model_config = ConfigDict(extra="allow")
 
     stream: bool | None = None
-    max_tokens: int | None = None
     max_completion_tokens: int | None = None
     stop: Stop | Annotated[Many[Stop], Field(max_length=MOST_STOPS)] | None = None
     draft: Literal["auto", "none"] = "auto"  # never a name: a request cannot load anything
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     repeat_last_n: Annotated[int, Field(ge=-1)] | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
-    ignore_eos: bool | None = None
     chat_template_kwargs: Json | None = None
     response_format: Json | None = None
     # Constraints, under vLLM's and llama.cpp's names.
@@ -107,7 +114,7 @@ class Body(Named):
         return self
 
     def options(self) -> Options:
-        names = (Body.model_fields.keys() & Options.__annotations__.keys()) - {"draft"}
+        names = declared(Options, Place.BODY)
         options = {name: value for name in names if (value := getattr(self, name)) is not None}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         options["stop"] = [stop for stop in stops if stop]
@@ -130,10 +137,6 @@ class Body(Named):
         if last == 0:
             return replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
         return replace(sampling, penalty_window=context if last == -1 else min(last, context))
-
-    def warnings(self) -> dict[str, str]:
-        """By the name of the field. None may be of something that changes the answer."""
-        return {}
 
     def _neutrals(self) -> Neutrals:
         return NEUTRALS

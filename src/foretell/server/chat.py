@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from foretell.core.results import Piece, Result
-from foretell.engine.scheduler import Job
+from foretell.engine.request import Request
 from foretell.server.bodies import Effort, Many, with_effort
 from foretell.server.choices import (
     Choice,
@@ -65,8 +65,8 @@ class ChatBody(ChoicesBody):
 
 
 class ChatChoice(Choice):
-    def __init__(self, serving: Serving, job: Job, *, is_legacy: bool) -> None:
-        super().__init__(serving, job)
+    def __init__(self, serving: Serving, request: Request, *, is_legacy: bool) -> None:
+        super().__init__(serving, request)
         self._is_legacy = is_legacy
         self._role: Json = {"role": "assistant"}  # until it has been sent
         self._calls = 0
@@ -120,10 +120,7 @@ class ChatChoice(Choice):
 
 
 def chat(serving: Serving, body: ChatBody) -> ChoicesReply:
-    options = body.options()
-    request = serving.read(body.turns(), options, body)
-    jobs = (
-        serving.runtime.job_for(replace(request, choice=n), options) for n in range(body.n or 1)
-    )
-    choices = [ChatChoice(serving, job, is_legacy=body.is_legacy) for job in jobs]
+    request = serving.read(body.turns(), serving.options(body), body)
+    requests = (replace(request, choice=choice) for choice in range(body.n or 1))
+    choices = [ChatChoice(serving, each, is_legacy=body.is_legacy) for each in requests]
     return ChoicesReply(serving, body, choices, is_chat=True)

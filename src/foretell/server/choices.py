@@ -10,9 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from foretell.chat.messages import text_of
-from foretell.core.results import Piece, Result
-from foretell.engine.generation import Score
-from foretell.engine.scheduler import Job
+from foretell.core.results import Piece, Result, Score
+from foretell.engine.request import Request
 from foretell.server.bodies import Body
 from foretell.server.encoding import Json
 from foretell.server.replies import Reply, Serving
@@ -64,11 +63,11 @@ def is_finished_call(result: Result) -> bool:
 class Choice(ABC):
     counts_tokens = True
 
-    def __init__(self, serving: Serving, job: Job) -> None:
-        self.job = job
+    def __init__(self, serving: Serving, request: Request) -> None:
+        self.request = request
+        self.prompt_scores: list[Score] = []  # they come before any token
         # It takes a moment to build, so that is done here, off the event loop.
-        wanted = job.generation.request.logprobs
-        self._vocabulary = serving.runtime.requests.chat.vocabulary if wanted else None
+        self._vocabulary = serving.model.requests.chat.vocabulary if request.logprobs else None
 
     @abstractmethod
     def delta(self, piece: Piece) -> Json:
@@ -91,7 +90,7 @@ class ChoicesReply(Reply):
     def __init__(
         self, serving: Serving, body: ChoicesBody, choices: Sequence[Choice], *, is_chat: bool
     ) -> None:
-        super().__init__(serving, [choice.job for choice in choices])
+        super().__init__(serving, [choice.request for choice in choices])
         self._body = body
         self._choices = choices
         self._deltas: list[list[Json]] = [[] for _ in choices]  # if they are not streamed
@@ -104,18 +103,21 @@ class ChoicesReply(Reply):
         }
 
     def advance(self, index: int, piece: Piece) -> Iterator[Json]:
+        if piece.prompt_scores:
+            self._choices[index].prompt_scores += piece.prompt_scores
+            return
         delta = self._choices[index].delta(piece)
         if not self._body.stream:
             self._deltas[index].append(delta)
         chunk = self._head | {"choices": [{"index": index, **delta}]}
-        yield chunk | self.extras() if len(self.results) == len(self.jobs) else chunk
+        yield chunk | self.extras() if len(self.results) == len(self.requests) else chunk
 
     def end(self) -> Iterator[Json]:
         if self._body.stream_options and self._body.stream_options.include_usage:
             yield self._head | {"choices": [], "usage": self._usage()}
 
     def whole(self) -> Json:
-        choices = [self._joined(index) for index in range(len(self.jobs))]
+        choices = [self._joined(index) for index in range(len(self.requests))]
         return self._head | {"choices": choices, "usage": self._usage()} | self.extras()
 
     def _joined(self, index: int) -> Json:
@@ -133,9 +135,7 @@ class ChoicesReply(Reply):
         }
 
     def _usage(self) -> Json:
-        firsts = [
-            r.stats for i, r in self.results.items() if not self.jobs[i].generation.request.choice
-        ]
+        firsts = [r.stats for i, r in self.results.items() if not self.requests[i].choice]
         prompt = sum(stats.prompt_tokens for stats in firsts)
         completion = self.total("new_tokens") * self._choices[0].counts_tokens
         accepted = self.total("prediction_accepted")

@@ -8,10 +8,8 @@ from typing import NamedTuple, cast
 from pydantic import StrictInt
 
 from foretell.core.errors import ForetellError
-from foretell.core.results import Piece, Result
-from foretell.engine.generation import Score
+from foretell.core.results import Piece, Result, Score
 from foretell.engine.request import Request
-from foretell.engine.scheduler import Job
 from foretell.server.bodies import Many
 from foretell.server.choices import Choice, ChoicesBody, ChoicesReply, TopCount, scores_of
 from foretell.server.encoding import Json
@@ -43,15 +41,14 @@ class Echo(NamedTuple):
 
     text: str
     offsets: Sequence[int]
-    scores: Sequence[Score]  # they are filled in before any piece comes
     alone: bool  # the new token is left out
 
 
 class TextChoice(Choice):
     """A token's log-probability is sent once its text is, so no offset lies past a stop string."""
 
-    def __init__(self, serving: Serving, job: Job, echo: Echo | None) -> None:
-        super().__init__(serving, job)
+    def __init__(self, serving: Serving, request: Request, echo: Echo | None) -> None:
+        super().__init__(serving, request)
         self.counts_tokens = not (echo and echo.alone)
         self._echo = echo
         self._length = 0  # of the text sent so far
@@ -60,14 +57,15 @@ class TextChoice(Choice):
         self._offsets = Offsets(self._vocabulary, start) if self._vocabulary else None
 
     def delta(self, piece: Piece) -> Json:
-        request, (echo, self._echo) = self.job.generation.request, (self._echo, None)
+        echo, self._echo = self._echo, None
         text = (echo.text if echo else "") + piece.text * self.counts_tokens
         reason = (piece.result and piece.result.finish_reason) if self.counts_tokens else "length"
         self._length += len(text)
         if not self._offsets:
             return {"text": text, "logprobs": None, "finish_reason": reason}
         if echo:
-            self._waiting += zip(request.prompt, [None, *echo.scores], echo.offsets, strict=True)
+            scores = [None, *self.prompt_scores]
+            self._waiting += zip(self.request.prompt, scores, echo.offsets, strict=True)
         if self.counts_tokens:
             offsets = map(self._offsets.next, piece.tokens)
             self._waiting += zip(piece.tokens, scores_of(piece), offsets, strict=True)
@@ -96,10 +94,8 @@ class TextChoice(Choice):
 def _read(
     serving: Serving, prompt: str | list[int], options: Options, body: CompletionBody
 ) -> Request:
-    requests, suffix = serving.runtime.requests, body.suffix
-    filled = (
-        infill(requests.tokenizer, prompt, suffix) if suffix and isinstance(prompt, str) else None
-    )
+    tokenizer, suffix = serving.model.tokenizer, body.suffix
+    filled = infill(tokenizer, prompt, suffix) if suffix and isinstance(prompt, str) else None
     if suffix and not filled:
         raise ForetellError("suffix needs a text prompt and a model with fill-in-the-middle tokens")
     request = serving.read(filled.prompt if filled else prompt, options, body)
@@ -107,7 +103,7 @@ def _read(
 
 
 def completion(serving: Serving, body: CompletionBody) -> ChoicesReply:
-    runtime, options, prompts = serving.runtime, body.options(), body.prompts()
+    model, options, prompts = serving.model, serving.options(body), body.prompts()
     if len(prompts) * (body.n or 1) > MOST_CHOICES:
         raise ForetellError(f"n times the number of prompts must be at most {MOST_CHOICES}")
     if body.echo and body.suffix:
@@ -118,19 +114,17 @@ def completion(serving: Serving, body: CompletionBody) -> ChoicesReply:
         options["max_tokens"] = 1
     choices = []
     for prompt in prompts:
-        request = _read(serving, prompt, options, body)
-        # Only the first choice scores the prompt. Prompts are read in order, so it is done first.
-        first = replace(request, score_prompt=bool(body.echo) and request.logprobs)
-        others = (replace(request, choice=choice) for choice in range(1, body.n or 1))
-        jobs, echo = [runtime.job_for(each, options) for each in (first, *others)], None
+        request, echo = _read(serving, prompt, options, body), None
         if body.echo:
-            requests = runtime.requests
             text = (
-                prompt
-                if isinstance(prompt, str)
-                else requests.tokenizer.decode(prompt, special=True)
+                prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt, special=True)
             )
-            offsets = offsets_in(text, prompt, requests.chat.vocabulary) if request.logprobs else ()
-            echo = Echo(text, offsets, jobs[0].generation.prompt_scores, echo_only)
-        choices += [TextChoice(serving, job, echo) for job in jobs]
+            vocabulary = model.requests.chat.vocabulary if request.logprobs else None
+            echo = Echo(text, offsets_in(text, prompt, vocabulary) if vocabulary else (), echo_only)
+        # Only the first choice scores the prompt. Prompts are read in order, so it is done first.
+        scored = replace(request, score_from=1) if echo and request.logprobs else request
+        choices.append(first := TextChoice(serving, scored, echo))
+        for choice in range(1, body.n or 1):
+            choices.append(TextChoice(serving, replace(request, choice=choice), echo))
+            choices[-1].prompt_scores = first.prompt_scores
     return ChoicesReply(serving, body, choices, is_chat=False)

@@ -20,7 +20,7 @@ _DELTAS = {
 
 class MessagesReply(BlocksReply):
     def begin(self) -> Iterator[Json]:
-        usage = {"input_tokens": len(self.jobs[0].generation.request.prompt), "output_tokens": 0}
+        usage = {"input_tokens": len(self.requests[0].prompt), "output_tokens": 0}
         yield {"type": "message_start", "message": self._head() | {"content": [], "usage": usage}}
 
     def opened(self, block: Block) -> Iterator[Json]:
@@ -63,7 +63,7 @@ class MessagesReply(BlocksReply):
         }
 
     def _stop(self) -> Json:
-        result, stop = self.results[0], self.jobs[0].generation.stop_string
+        result, stop = self.results[0], self.results[0].stop_string
         reason = "max_tokens" if result.finish_reason == "length" else "end_turn"
         reason = "stop_sequence" if stop else "tool_use" if is_finished_call(result) else reason
         return {"stop_reason": reason, "stop_sequence": stop}
@@ -89,14 +89,14 @@ def _block(block: Block) -> Json:
 
 def _options(serving: Serving, body: MessagesBody) -> Options:
     """In this API a model reasons only when asked, unless the server says otherwise."""
-    return Options(think=serving.settings.think or False) | body.options()
+    return Options(think=False) | serving.options(body)
 
 
 def messages(serving: Serving, body: MessagesBody) -> MessagesReply:
-    options = _options(serving, body)
-    request = serving.read(body.turns(), options, body)
-    return MessagesReply(serving, serving.runtime.job_for(request, options))
+    return MessagesReply(serving, serving.read(body.turns(), _options(serving, body), body))
 
 
 def count_tokens(serving: Serving, body: MessagesBody) -> Json:
-    return {"input_tokens": len(serving.count(body.turns(), _options(serving, body)))}
+    return {
+        "input_tokens": len(serving.counter.begin(body.turns(), _options(serving, body)).prompt)
+    }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from foretell.core.results import Stats
-from foretell.engine.scheduler import Scheduler
+from foretell.runtime.loaded import LoadedModel
 
 _COUNTED = {
     "prompt_tokens": "Prompt tokens.",
@@ -21,7 +21,7 @@ _COUNTED = {
 class Metrics:
     """Totals are over finished choices."""
 
-    def __init__(self, scheduler: Scheduler, places: Callable[[], int]) -> None:
+    def __init__(self, model: LoadedModel, places: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._counters = {
@@ -29,7 +29,7 @@ class Metrics:
             for field, text in _COUNTED.items()
         }
         self._prefill = Histogram("foretell_prefill_seconds", "Time on prompts.", registry=registry)
-        caches = scheduler.loop.caches
+        scheduler, caches = model.engine.scheduler, model.queue.loop.caches
         for name, text, read in (
             ("choices", "Choices running or waiting.", lambda: len(scheduler)),
             ("queue_places", "Those, and requests being read or sent.", places),

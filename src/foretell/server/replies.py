@@ -2,69 +2,70 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from foretell.core.results import Piece, Result, ratio
-from foretell.engine.listener import Listener
+from foretell.engine.job import Job, Listener
 from foretell.engine.request import Request
-from foretell.engine.scheduler import Job
-from foretell.runtime.runtime import Runtime
+from foretell.runtime.loaded import LoadedModel
+from foretell.runtime.requests import RequestBuilder
 from foretell.server.bodies import Body
 from foretell.server.encoding import Json, chunks, fragments
 from foretell.server.errors import Failure
 from foretell.server.exchange import Exchange
 from foretell.server.settings import MOST_COUNTED_TOKENS, Settings
-from foretell.settings.options import Options
+from foretell.settings.options import Options, merged
 from foretell.text.tokenizer import Prompt
 
 LEAD = 32  # rounds that a job may run ahead of a slow reader, who then holds up only itself
 _PING_SECONDS = 10  # clients give up on a silent stream, and a long prompt takes minutes
+_UNSET: tuple[object, ...] = (None, "", [])
 
 
 @dataclass(frozen=True)
 class Serving:
     """What a route is given. A route tokenizes, so it runs off the event loop."""
 
-    runtime: Runtime
+    model: LoadedModel
     settings: Settings
     exchange: Exchange
     scope: bytes = b""  # of its client
     created: int = field(default_factory=lambda: int(time.time()))
 
+    def options(self, body: Body) -> Options:
+        defaults = self.settings.defaults.copy()
+        if body.response_format:  # even one that asks for plain text
+            defaults.pop("response_format", None)
+        own = body.options().items()
+        return merged(defaults, {k: v for k, v in own if k not in defaults or v not in _UNSET})
+
     def read(self, prompt: Prompt, options: Options, body: Body) -> Request:
         """The engine's request, kept to its client's caches."""
-        requests, inline = self.runtime.requests, self.settings.inline_reasoning
-        request = requests.build(prompt, self._defaulted(options), inline=inline)
-        sampling = body.windowed(request.sampling, requests.context)
+        request = self.model.request(prompt, options, inline=self.settings.inline_reasoning)
+        sampling = body.windowed(request.sampling, self.model.requests.context)
         return replace(request, sampling=sampling, scope=(request.scope, self.scope))
 
-    def count(self, prompt: Prompt, options: Options) -> Sequence[int]:
-        """Its tokens, even past the context: that is what a client counts them to find out."""
-        requests = replace(self.runtime.requests, context=MOST_COUNTED_TOKENS)
-        return requests.begin(prompt, self._defaulted(options)).prompt
-
-    def _defaulted(self, options: Options) -> Options:
-        return options if "think" in options else options | {"think": self.settings.think}
-
-    def warn(self, warnings: Mapping[str, str]) -> None:
-        self.exchange.warnings |= warnings
+    @property
+    def counter(self) -> RequestBuilder:
+        """It goes on past the context: that is what a client counts tokens to find out."""
+        return replace(self.model.requests, context=MOST_COUNTED_TOKENS)
 
 
 class Reply(ABC):
     names_events = True  # each event's type is also the event's name in the stream
 
-    def __init__(self, serving: Serving, jobs: Sequence[Job]) -> None:
+    def __init__(self, serving: Serving, requests: Sequence[Request]) -> None:
         self.serving = serving
-        self.jobs = jobs
-        self.results: dict[int, Result] = {}  # by the job's index
+        self.requests = requests
+        self.results: dict[int, Result] = {}  # by the request's index
 
     def begin(self) -> Iterable[Json]:
         return ()
 
     @abstractmethod
     def advance(self, index: int, piece: Piece) -> Iterable[Json]:
-        """The events for a job's next piece. It is called also when nothing is streamed."""
+        """The events for a request's next piece. It is called also when nothing is streamed."""
 
     def end(self) -> Iterable[Json]:
         return ()
@@ -79,9 +80,9 @@ class Reply(ABC):
         return sum(getattr(result.stats, name) for result in self.results.values())
 
     def extras(self) -> Json:
-        """Fields of our own, once every job has finished."""
+        """Fields of our own, once every request has finished."""
         figures = {name: self.total(name) for name in ("target_passes", "drafted", "accepted")}
-        decoded = self.total("new_tokens") - len(self.jobs)
+        decoded = self.total("new_tokens") - len(self.requests)
         speculation = {
             **figures,
             "tokens_per_pass": ratio(decoded, figures["target_passes"]),
@@ -90,11 +91,11 @@ class Reply(ABC):
         warnings = [f"{name}: {text}" for name, text in self.serving.exchange.warnings.items()]
         return {"speculation": speculation} | ({"warnings": warnings} if warnings else {})
 
-    def wait(self) -> Json:
-        """The whole response to jobs that have been submitted, with no event loop."""
+    def wait(self, jobs: Sequence[Job]) -> Json:
+        """The whole response, from the jobs of its requests, with no event loop."""
         list(self.begin())
-        for index, job in enumerate(self.jobs):
-            for piece in self.serving.runtime.pieces(job):
+        for index, job in enumerate(jobs):
+            for piece in job.pieces():
                 self._receive(index, piece)
         list(self.end())
         return self.whole()

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from foretell.core import checks
 from foretell.core.errors import ForetellError
-from foretell.engine.scheduler import Job
+from foretell.engine.request import Request
 from foretell.server.blocks import Block, BlocksReply
 from foretell.server.bodies import Body, Effort, Many, with_effort
 from foretell.server.encoding import Json
@@ -110,8 +110,8 @@ def _add(turns: list[Json], item: Json, toolbox: Toolbox) -> None:
 
 
 class ResponsesReply(BlocksReply):
-    def __init__(self, serving: Serving, job: Job, body: ResponsesBody) -> None:
-        super().__init__(serving, job)
+    def __init__(self, serving: Serving, request: Request, body: ResponsesBody) -> None:
+        super().__init__(serving, request)
         self._numbers = count()
         self._toolbox = body.toolbox
         self._head = {name: getattr(body, name) for name in _ECHOED} | {
@@ -119,7 +119,7 @@ class ResponsesReply(BlocksReply):
             "object": "response",
             "created_at": serving.created,
             "model": serving.settings.name,
-            "max_output_tokens": body.max_tokens,
+            "max_output_tokens": dict(body)["max_tokens"],
             "reasoning": body.reasoning.model_dump(),
             "tools": body.tools or [],
             "tool_choice": body.tool_choice or "auto",
@@ -174,7 +174,7 @@ class ResponsesReply(BlocksReply):
             "input_tokens": stats.prompt_tokens,
             "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": stats.new_tokens,
-            "output_tokens_details": {"reasoning_tokens": self.jobs[0].generation.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.results[0].reasoning_tokens},
             "total_tokens": stats.prompt_tokens + stats.new_tokens,
         }
         return {
@@ -214,6 +214,4 @@ def _part(block: Block) -> Json:
 
 
 def responses(serving: Serving, body: ResponsesBody) -> ResponsesReply:
-    options = body.options()
-    request = serving.read(body.turns(), options, body)
-    return ResponsesReply(serving, serving.runtime.job_for(request, options), body)
+    return ResponsesReply(serving, serving.read(body.turns(), serving.options(body), body), body)

@@ -1,6 +1,8 @@
 """How a server is set up, and the limits that it states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from foretell.settings.options import Options
 
 MOST_BODY_BYTES = 4 << 20
 MOST_CHOICES = 32  # n, times the number of prompts
@@ -18,6 +20,6 @@ class Settings:
     origins: tuple[str, ...] = ()  # of web pages that may call it
     max_queue: int = 128  # choices that are being read, are waiting or running, or are being sent
     client_timeout: float = 60  # seconds for a body to arrive, or for a reply to move on
-    think: bool | int | None = None  # for requests that do not say
+    defaults: Options = field(default_factory=Options)  # for requests that do not say
     inline_reasoning: bool = False
     hosts: tuple[str, ...] = ()  # names that it answers to besides loopback's; "*" is any

@@ -1,7 +1,5 @@
 """/tokenize and /detokenize, with both vLLM's and llama.cpp's fields."""
 
-from dataclasses import replace
-
 from pydantic import StrictInt
 
 from foretell.core import checks
@@ -10,7 +8,6 @@ from foretell.server.bodies import Many, Named
 from foretell.server.chat import ChatBody, Message
 from foretell.server.encoding import Json
 from foretell.server.replies import Serving
-from foretell.server.settings import MOST_COUNTED_TOKENS
 
 
 class TokenizeBody(ChatBody):
@@ -26,21 +23,19 @@ class DetokenizeBody(Named):
 
 
 def tokenize(serving: Serving, body: TokenizeBody) -> Json:
-    requests = serving.runtime.requests
+    requests = serving.model.requests
     if body.messages:
-        tokens = serving.count(body.turns(), body.options())
+        tokens = serving.counter.begin(body.turns(), serving.options(body)).prompt
     elif (text := body.content if body.prompt is None else body.prompt) is not None:
         special = body.add_special if body.prompt is None else body.add_special_tokens
-        tokens = replace(requests, context=MOST_COUNTED_TOKENS).encode(
-            "text", text, special=special
-        )
+        tokens = tuple(serving.counter.encode("text", text, special=special))
     else:
         raise ForetellError("give prompt, content or messages")
     return {"tokens": iter(tokens), "count": len(tokens), "max_model_len": requests.context}
 
 
 def detokenize(serving: Serving, body: DetokenizeBody) -> Json:
-    requests = serving.runtime.requests
+    requests = serving.model.requests
     tokens = [
         checks.integer("a token id", each, 0, requests.vocab_size - 1) for each in body.tokens
     ]

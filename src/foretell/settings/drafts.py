@@ -3,27 +3,23 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.core import checks
+from foretell.settings.declaration import Setting, check_fields
 
-WEIGHTS = ("f32", "bf16", "f16", "int8", "int4", "q4")
-QUANTIZED = WEIGHTS[3:]  # only on the native back end
-BACKENDS = ("auto", "native", "torch")
+QUANTIZED = ("int8", "int4", "q4")  # only on the native back end
 MOST_DRAFTED = 256
 OWN_HEAD = "self:mtp"  # the layer for multi-token prediction that the target's checkpoint holds
 
 Location = str | os.PathLike[str]  # a hub id or a folder
-
-
-def check_placement(weights: str | None, backend: str, device: str) -> None:
-    if weights is not None:
-        checks.one_of("weights", weights, WEIGHTS)
-    checks.one_of("backend", backend, BACKENDS)
-    if not isinstance(device, str):
-        raise checks.refusal("device", 'a name such as "cpu" or "cuda:0"', device)
+Weights = Annotated[
+    str | None, Setting("Their format:", choices=("f32", "bf16", "f16", *QUANTIZED))
+]
+Backend = Annotated[str, Setting("The back end:", choices=("auto", "native", "torch"))]
+Device = Annotated[str, Setting("auto, cpu, cuda or mps.")]
 
 
 @dataclass(frozen=True)
@@ -35,12 +31,11 @@ class Lookup:
     tokens, and the `length` tokens after it.
     """
 
-    ngram: int | None = None
-    length: int | None = None
+    ngram: Annotated[int | None, Setting("Tokens that lookup must match.", 1, 64)] = None
+    length: Annotated[int | None, Setting("Tokens that lookup copies.", 1, MOST_DRAFTED)] = None
 
     def __post_init__(self) -> None:
-        checks.optional_integer("ngram", self.ngram, 1, 64)
-        checks.optional_integer("length", self.length, 1, MOST_DRAFTED)
+        check_fields(self)
 
 
 @dataclass(frozen=True)
@@ -56,21 +51,17 @@ class DraftModel:
     model: Any
     _: KW_ONLY
     adapter: Location | None = None
-    weights: str | None = None
-    exit_layer: int | None = None
+    weights: Weights = None
+    exit_layer: Annotated[int | None, Setting("Run the draft's first N layers.", 1)] = None
     skip_layers: Sequence[int] = ()
-    gamma: int | None = None
-    confidence: float | None = None
-    backend: str = "auto"
-    device: str = "auto"
+    gamma: Annotated[int | None, Setting("Draft a chain of this length.", 1, MOST_DRAFTED)] = None
+    confidence: Annotated[float | None, Setting("End a chain below this probability.", 0, 1)] = None
+    backend: Backend = "auto"
+    device: Device = "auto"
     tokenizer: Any = None
 
     def __post_init__(self) -> None:
-        check_placement(self.weights, self.backend, self.device)
-        checks.optional_integer("exit_layer", self.exit_layer, 1)
-        checks.optional_integer("gamma", self.gamma, 1, MOST_DRAFTED)
-        if self.confidence is not None:
-            checks.number("confidence", self.confidence, 0, 1)
+        check_fields(self)
         if not isinstance(self.skip_layers, Iterable):
             raise checks.refusal("skip_layers", "a list of layers", self.skip_layers)
         skipped = {checks.integer("each of skip_layers", layer, 0) for layer in self.skip_layers}
@@ -83,6 +74,24 @@ class DraftModel:
 
 Single = Location | Lookup | DraftModel
 Draft = Single | Sequence[Single] | None
+
+
+def parts_of(draft: Draft) -> tuple[Lookup | DraftModel | Literal["auto"], ...]:
+    """Reserved names win over folders."""
+    match draft:
+        case None | "none":
+            return ()
+        case "lookup":
+            return (Lookup(),)
+        case "auto":
+            return ("auto",)
+        case Lookup() | DraftModel():
+            return (draft,)
+        case str() | os.PathLike():
+            return (DraftModel(draft),)
+        case [*drafts]:
+            return tuple(part for each in drafts for part in parts_of(each))
+    raise checks.refusal("draft", "a name, a Lookup, a DraftModel or a list of them", draft)
 
 
 def name_of(model: Any) -> str:

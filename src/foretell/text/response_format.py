@@ -24,6 +24,12 @@ class ResponseFormat:
         if hasattr(given, "model_json_schema"):
             with explained(f"{given!r} has no JSON schema"):
                 return _json(given.model_json_schema(), given.model_validate_json)
+        if not isinstance(given, Mapping | list | str | int | float | None):
+            from pydantic import TypeAdapter
+
+            with explained(f"response_format has no JSON schema as {given!r}"):
+                adapter = given if isinstance(given, TypeAdapter) else TypeAdapter(given)
+                return _json(adapter.json_schema(), adapter.validate_json)
         match given:
             case None | {"type": "text"}:
                 return None

@@ -1,0 +1,44 @@
+"""The engine: one pool of threads, one budget and one scheduler, for any number of models."""
+
+import threading
+from typing import Self
+
+from foretell.core import checks
+from foretell.core.budget import DEFAULT_SHARE, Budget
+from foretell.engine.scheduler import Scheduler
+from foretell.runtime.building import Target, ThreadPool
+from foretell.runtime.loaded import LoadedModel
+from foretell.settings.spec import EngineConfig, ModelSpec
+
+
+class Engine:
+    """It need not be kept or closed: its threads end once none of its models is in use."""
+
+    def __init__(self, config: EngineConfig | None = None) -> None:
+        self.config = config or EngineConfig()
+        self.pool = pool = ThreadPool(self.config.threads)
+        self.budget = Budget()
+        self.scheduler = Scheduler(self.config.max_batch, lambda: pool.release_helpers())
+        self._loading = threading.Lock()  # so that each load sees what memory the last one left
+
+    def load(self, spec: ModelSpec) -> LoadedModel:
+        """The other models go on answering meanwhile."""
+        with self._loading:
+            return self.add(Target.load(spec, self.pool))
+
+    def add(self, target: Target) -> LoadedModel:
+        """Takes in a model that is built already, and loads the drafts of its spec."""
+        model = LoadedModel(self, target)
+        free = self.budget.used + target.model.free_memory()
+        memory = self.config.cache_memory or 1 + DEFAULT_SHARE * free
+        self.budget.limit = checks.size("cache_memory", memory)
+        return model
+
+    def close(self) -> None:
+        self.scheduler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,129 @@
+"""Names into files: a checkpoint, its tokenizer and its adapter. No weights are loaded."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from foretell.architectures.head_families import holds_head
+from foretell.architectures.loading import find_model
+from foretell.checkpoints.adapter import Adapter
+from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.checkpoints.draft_record import DraftRecord
+from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
+from foretell.checkpoints.gguf.ollama import NO_MODELFILE
+from foretell.checkpoints.heads import refuse_head
+from foretell.core import checks
+from foretell.core.errors import ForetellError
+from foretell.runtime.defaults import Defaults
+from foretell.runtime.siblings import Candidate, candidates, published_head
+from foretell.settings.drafts import (
+    OWN_HEAD,
+    DraftModel,
+    Location,
+    name_of,
+)
+from foretell.settings.spec import ModelSpec
+from foretell.text.tokenizer import Tokenizer
+
+log = logging.getLogger("foretell")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that has been found but not loaded: a checkpoint, or an object of the user's."""
+
+    name: str
+    origin: Any
+    tokenizer: Tokenizer
+    adapter: Adapter | None = None
+
+    @staticmethod
+    def of(spec: ModelSpec) -> "Source":
+        return Source.find(spec.model, spec.tokenizer, spec.revision, spec.adapter)
+
+    @staticmethod
+    def find(
+        model: Any,
+        tokenizer: Any = None,
+        revision: str | None = None,
+        adapter: Location | Adapter | None = None,
+    ) -> "Source":
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = Tokenizer.load(find_model(tokenizer))
+        elif tokenizer is not None:
+            tokenizer = Tokenizer(name_of(model), tokenizer)
+        if isinstance(model, str | os.PathLike):
+            model = find_model(model, revision)
+        name, found = name_of(model), find_adapter(adapter)
+        if isinstance(model, Folder | GgufCheckpoint):
+            if isinstance(model, Folder):
+                refuse_head(model)
+            checkpoint = Checkpoint(model) if isinstance(model, Folder) else model
+            tuned = found.folder if found else None
+            tokenizer = tokenizer or Tokenizer.load(model, checkpoint.config, tuned)
+            return Source(name, checkpoint, tokenizer, found)
+        if not hasattr(model, "config") or not hasattr(model, "forward"):
+            raise checks.refusal("a model", "a hub id, a folder or a transformers model", model)
+        if tokenizer is None:
+            raise ForetellError(f"{name} is already loaded, so it needs tokenizer= as well")
+        return Source(name, model, tokenizer, found)
+
+    def has_same_tokens(self, other: "Source") -> bool:
+        return other.tokenizer is self.tokenizer or self.tokenizer.has_same_tokens(other.tokenizer)
+
+    def draft_candidates(self) -> list[Candidate]:
+        return candidates(self.name, self.origin.config, self.tokenizer)
+
+    def head_candidates(self) -> list[Candidate]:
+        """Trained heads, which come before any draft model. They need the native back end."""
+        own = [Candidate(OWN_HEAD, 0)] if holds_head(self.origin) else []
+        return own + published_head(self.name)
+
+    def defaults(self) -> Defaults:
+        """Only what the authors of the model and of its adapter set."""
+        if isinstance(self.origin, Checkpoint | GgufCheckpoint):
+            settings = self.origin.generation
+        else:
+            config = getattr(self.origin, "generation_config", None)
+            settings = config.to_diff_dict() if config else {}
+        configs = (self.origin.config, self.origin.config.get_text_config())
+        ends = [settings.get("eos_token_id"), *(getattr(c, "eos_token_id", None) for c in configs)]
+        if self.adapter and self.adapter.folder.holds("generation_config.json"):
+            settings = settings | self.adapter.folder.read_json("generation_config.json")
+        is_gguf = isinstance(self.origin, GgufCheckpoint)
+        modelfile = self.origin.modelfile if is_gguf else NO_MODELFILE
+        return Defaults.read(settings, ends, self.tokenizer, modelfile)
+
+
+def find_adapter(location: Location | Adapter | None) -> Adapter | None:
+    if location is None or isinstance(location, Adapter):
+        return location
+    if not isinstance(location, str | os.PathLike):
+        raise checks.refusal("adapter", "a hub id or a folder", location)
+    return Adapter(Folder.find(location))
+
+
+def locate(draft: DraftModel, target: str) -> DraftModel:
+    """Find its folder. One that `foretell distill` wrote stands for its base with its adapter."""
+    if draft.model in ("self", OWN_HEAD) or not isinstance(draft.model, str | os.PathLike):
+        return draft
+    folder = find_model(draft.model)
+    record = DraftRecord.read(folder) if isinstance(folder, Folder) else None
+    if record is None:
+        return replace(draft, model=folder)
+    if draft.adapter or draft.exit_layer or draft.skip_layers:
+        raise ForetellError(f"{folder.name} brings its own adapter and choice of layers")
+    if Path(record.target).name != Path(target).name:
+        log.warning("%s was trained to follow %s, not %s", folder.name, record.target, target)
+    tuned = replace(
+        draft,
+        model=record.base,
+        adapter=draft.model,
+        exit_layer=record.exit_layer,
+        skip_layers=record.skip_layers,
+        weights=draft.weights or record.weights,
+    )
+    return locate(tuned, target)
