@@ -5,7 +5,7 @@ from huggingface_hub import constants
 
 from foretell.checkpoints.hub import RefusedModelError
 from foretell.runtime import downloads
-from foretell.runtime.models import Source
+from foretell.runtime.sources import Source
 
 _SKIPPED = "the hub refuses "
 

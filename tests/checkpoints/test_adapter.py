@@ -6,7 +6,8 @@ from safetensors.numpy import load_file, save_file
 
 import foretell
 from foretell import DraftModel, ForetellError
-from foretell.runtime.models import load_models
+from foretell.runtime.building import Target
+from foretell.settings.spec import ModelSpec
 
 import tiny
 from tiny import adapted
@@ -31,7 +32,7 @@ LORAS = {
 def test_logits_are_those_of_peft(target, reference, tmp_path, kind, backend):
     expected = tiny.reference_logits(adapted(tmp_path, **LORAS[kind]), TOKENS)
     assert np.abs(expected - tiny.reference_logits(reference, TOKENS)).max() > 0.05
-    model = load_models(target, adapter=tmp_path, backend=backend, device="cpu").target
+    model = Target.load(ModelSpec(target, adapter=tmp_path, backend=backend, device="cpu")).model
     assert np.abs(tiny.chain_logits(model, TOKENS) - expected).max() < 1e-4
 
 
@@ -67,7 +68,7 @@ def test_an_adapter_on_gpt2s_transposed_layers(tmp_path, backend):
     folder = tiny.save(tiny.model("gpt2"), tmp_path / "base")
     settings = {"target_modules": ["c_attn"], "fan_in_fan_out": True}
     expected = tiny.reference_logits(adapted(tmp_path, tiny.model("gpt2"), **settings), TOKENS)
-    model = load_models(folder, adapter=tmp_path, backend=backend, device="cpu").target
+    model = Target.load(ModelSpec(folder, adapter=tmp_path, backend=backend, device="cpu")).model
     assert np.abs(tiny.chain_logits(model, TOKENS) - expected).max() < 1e-4
 
 
@@ -109,8 +110,8 @@ def test_an_adapters_own_output_layer_replaces_the_models(tmp_path, backend, tie
         tmp_path, lambda old: {n: t * 2 if "base_" in n[5:] else t for n, t in old.items()}
     )
     tuned = peft.PeftModel.from_pretrained(tiny.model(tie_word_embeddings=tied), tmp_path)
-    models = load_models(folder, adapter=tmp_path, backend=backend, device="cpu")
-    logits = tiny.chain_logits(models.target, TOKENS)
+    built = Target.load(ModelSpec(folder, adapter=tmp_path, backend=backend, device="cpu"))
+    logits = tiny.chain_logits(built.model, TOKENS)
     assert np.abs(logits - tiny.reference_logits(tuned, TOKENS)).max() < 2e-4
 
 

@@ -11,8 +11,9 @@ import pytest
 import foretell
 from foretell import ForetellError
 from foretell.architectures.families import GGUF_FAMILIES
+from foretell.runtime.building import Target
 from foretell.runtime.catalog import cached_models
-from foretell.runtime.models import load_models
+from foretell.settings.spec import ModelSpec
 
 import families
 import ggufs
@@ -30,7 +31,7 @@ def file(reference, tmp_path_factory):
 
 
 def assert_agrees(path, built, **options):
-    logits = tiny.chain_logits(load_models(path, **options).target, TOKENS)
+    logits = tiny.chain_logits(Target.load(ModelSpec(path, **options)).model, TOKENS)
     np.testing.assert_allclose(logits, tiny.reference_logits(built, TOKENS), atol=3e-4)
 
 
@@ -99,7 +100,7 @@ def test_the_files_end_tokens_and_sampling_settings(reference, llm, tmp_path):
     ggufs.save(reference, tmp_path / "m.gguf", metadata=metadata)
     with foretell.load(tmp_path / "m.gguf", draft=None) as other:
         assert other.generate("a", max_tokens=9).tokens == tokens[: tokens.index(tokens[4]) + 1]
-        assert other._runtime.requests.build("a", {}).sampling.temperature == 0.7
+        assert other._model.requests.build("a", {}).sampling.temperature == 0.7
 
 
 def split(built, folder, name="m-Q4_K_M"):

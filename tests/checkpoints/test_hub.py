@@ -19,7 +19,7 @@ import foretell
 from foretell import ForetellError
 from foretell.checkpoints.hub import RefusedModelError
 from foretell.cli.pull import pull
-from foretell.runtime.models import Source
+from foretell.runtime.sources import Source
 
 import tiny
 

@@ -11,7 +11,8 @@ import pytest
 import foretell
 from foretell.architectures.families import GGUF_FAMILIES
 from foretell.checkpoints.gguf import file
-from foretell.runtime.models import load_models
+from foretell.runtime.building import Target
+from foretell.settings.spec import ModelSpec
 from foretell.text import gguf
 
 import families
@@ -96,7 +97,7 @@ def converted(tmp_path_factory):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_converted_model_gives_its_checkpoints_logits(converted, name):
     (root, models), tokens = converted, tiny.random_tokens(200)
-    logits = tiny.chain_logits(load_models(root / f"{name}.gguf").target, tokens)
+    logits = tiny.chain_logits(Target.load(ModelSpec(root / f"{name}.gguf")).model, tokens)
     expected = tiny.reference_logits(models[name], tokens)[:, : logits.shape[1]]
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 

@@ -83,15 +83,15 @@ def test_logits_are_the_references_after_every_kind_of_round(head, guesses, gamm
     prompt = [*tiny.random_tokens(40), tiny.END, 7, 8]  # it is read in chunks
     draft = [DraftModel(head.draft, weights="f32", gamma=gamma), "lookup"]
     with foretell.load(head.target, draft=draft, backend="native") as llm:
-        llm._runtime.registry.loaded(draft[0]).size = 1e-3  # as its passes will turn out to cost
+        llm._model.registry.loaded(draft[0]).size = 1e-3  # as its passes will turn out to cost
         for turn in range(2):
             with foretell.load(head.target, draft=None, backend="native") as other:
                 plain = other.generate(prompt, **OPTIONS)
             wrong = [token + (at % 5 == 4) for at, token in enumerate(plain.tokens)]
-            request = llm._runtime.requests.build(prompt, OPTIONS)
-            job = llm._runtime.job_for(dataclasses.replace(request, prediction=tuple(wrong)), {})
-            llm._runtime.scheduler.submit([job])
-            result = llm._runtime.result(job)
+            request = dataclasses.replace(
+                llm._model.request(prompt, OPTIONS), prediction=tuple(wrong)
+            )
+            result = llm._model.submit([request])[0].result()
             assert (result.tokens, result.logprobs) == (plain.tokens, plain.logprobs)
             assert result.stats.cached_tokens >= 41 * turn
             tiny.assert_speculated(result)
@@ -103,11 +103,9 @@ def test_the_states_that_a_head_has_cached_serve_one_scope(tmp_path):
     head, prompt = heads.Mtp(tmp_path), tiny.random_tokens(40)
     draft = DraftModel(head.draft, gamma=2)
     with foretell.load(head.target, draft=draft, backend="native") as llm:
-        runtime = llm._runtime
-        request = dataclasses.replace(runtime.requests.build(prompt, OPTIONS), scope="owner")
-        runtime.scheduler.submit([job := runtime.job_for(request, {})])
-        runtime.result(job)
-        prefixes = runtime.registry.loaded(draft).prefixes
+        request = dataclasses.replace(llm._model.request(prompt, OPTIONS), scope="owner")
+        llm._model.submit([request])[0].result()
+        prefixes = llm._model.registry.loaded(draft).prefixes
         assert [prefixes.shared_length(prompt, scope) for scope in ("owner", None)] == [40, 0]
 
 
@@ -116,7 +114,7 @@ def test_batches_and_pauses_for_memory_change_no_text(head):
     options = OPTIONS | {"temperature": 1, "seed": 1}
     with foretell.load(head.target, draft=None, backend="native") as llm:
         plain = llm.generate_many(prompts, **options)
-        budget = 2 * llm._runtime.models.target.new_cache().growth(80)
+        budget = 2 * llm._model.target.model.new_cache().growth(80)
     draft = DraftModel(head.draft, gamma=2)
     for memory in (None, budget):
         with foretell.load(head.target, draft=draft, backend="native", cache_memory=memory) as llm:

@@ -17,11 +17,10 @@ from foretell.core.sequence import Conversation
 from foretell.drafters.lookup import LookupDrafter
 from foretell.drafters.translation import Translated, Translation, translate_prompt
 from foretell.engine.generation import Generation
-from foretell.engine.request import Request
 from foretell.text.tokenizer import Tokenizer
 from foretell.text.vocabulary import Vocabulary
 
-from fakes import PROCESSOR, FakeModel, drafting, finish, new_loop
+from fakes import PROCESSOR, FakeModel, drafting, finish, new_loop, new_request
 
 KINDS = ("byte-level", "byte-fallback", "metaspace")
 START, END = 0, 1
@@ -104,8 +103,8 @@ def translated(target, draft, model, **settings):
 
 
 def generate(vocabulary, model, *drafters, prompt, **settings):
-    request = Request(prompt=tuple(prompt), ends=frozenset({END}), **{"max_tokens": 400} | settings)
-    generation = Generation(request, drafters, vocabulary.tokenizer, model.vocab_size)
+    request = new_request(drafters, prompt, ends=frozenset({END}), **{"max_tokens": 400} | settings)
+    generation = Generation(request, vocabulary.tokenizer, model.vocab_size)
     return finish(new_loop(model), generation)
 
 

@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 
 from foretell.checkpoints.folder import Folder
-from foretell.runtime.models import Source
+from foretell.runtime.sources import Source
 
 import tiny
 

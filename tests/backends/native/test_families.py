@@ -14,7 +14,8 @@ from foretell.backends.layers import LayerChoice
 from foretell.backends.native import _core
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
-from foretell.runtime.models import load_models
+from foretell.runtime.building import Target
+from foretell.settings.spec import ModelSpec
 
 import tiny
 from families import FAMILIES, FULL, SLIDING, VARIANTS
@@ -127,13 +128,18 @@ def test_an_adapter_gives_the_logits_of_peft(saved, tmp_path):
     )
     expected = tiny.reference_logits(tuned, TOKENS)
     assert np.abs(expected - tiny.reference_logits(built, TOKENS)).max() > 0.05
-    assert distance(load_models(folder, adapter=tmp_path, backend="native").target, expected) < 1e-4
+    assert (
+        distance(Target.load(ModelSpec(folder, adapter=tmp_path, backend="native")).model, expected)
+        < 1e-4
+    )
 
 
 @each_model
 def test_a_draft_that_skips_a_layer_is_the_same_on_both_back_ends(saved):
     built, folder = saved
-    models = [load_models(folder, backend=b, device="cpu").target for b in ("native", "torch")]
+    models = [
+        Target.load(ModelSpec(folder, backend=b, device="cpu")).model for b in ("native", "torch")
+    ]
     if getattr(built.config, "num_kv_shared_layers", 0):
         for model in models:
             with pytest.raises(ForetellError, match="none can be skipped"):
@@ -150,7 +156,7 @@ def test_longrope_takes_its_long_table_when_a_long_context_is_asked_for(tmp_path
     folder = tiny.save(built, tmp_path)
     assert foretell.load(folder, backend="native").max_context == 400
     assert foretell.load(folder, backend="native", max_context=460).max_context == 460
-    model = load_models(folder, backend="native", max_context=460).target
+    model = Target.load(ModelSpec(folder, backend="native", max_context=460)).model
     assert distance(model, tiny.reference_logits(built, tokens), tokens) < 1e-4
 
 

@@ -7,7 +7,8 @@ import pytest
 import transformers
 
 from foretell.checkpoints.names import is_text
-from foretell.runtime.models import load_models
+from foretell.runtime.building import Target
+from foretell.settings.spec import ModelSpec
 
 import tiny
 from families import FAMILIES
@@ -32,7 +33,9 @@ def multimodal(kind):
 
 
 def distance(folder, built, **options):
-    logits = tiny.chain_logits(load_models(folder, device="cpu", **options).target, TOKENS)
+    logits = tiny.chain_logits(
+        Target.load(ModelSpec(folder, device="cpu", **options)).model, TOKENS
+    )
     return np.abs(logits - tiny.reference_logits(built, TOKENS)).max()
 
 

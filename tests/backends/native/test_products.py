@@ -10,7 +10,8 @@ from foretell.backends.native import _core, prefetch
 from foretell.backends.native.model import new_processor
 from foretell.backends.native.weights import pack
 from foretell.checkpoints.gguf.file import Blocks
-from foretell.runtime.models import load_models
+from foretell.runtime.building import Target, ThreadPool
+from foretell.settings.spec import ModelSpec
 
 import ggufs
 
@@ -91,7 +92,7 @@ def trials(monkeypatch, tmp_path):
 
 def test_the_trial_is_remembered_until_it_is_damaged_or_old(target, trials, tmp_path):
     def load(threads=1):
-        assert load_models(target, threads=threads).target
+        assert Target.load(ModelSpec(target), ThreadPool(threads)).model
         return len(trials)
 
     assert [load(), load()] == [1, 1]
@@ -105,5 +106,5 @@ def test_the_trial_is_remembered_until_it_is_damaged_or_old(target, trials, tmp_
 
 def test_a_cache_folder_that_cannot_be_written_costs_only_the_trial(target, trials, tmp_path):
     (tmp_path / "foretell").write_text("a file in the folder's place")
-    assert load_models(target).target
+    assert Target.load(ModelSpec(target)).model
     assert len(trials) == 1

@@ -10,7 +10,8 @@ from foretell.backends.native import _core
 from foretell.backends.native.model import new_processor
 from foretell.backends.native.weights import pack
 from foretell.checkpoints.gguf.file import Blocks
-from foretell.runtime.models import load_models
+from foretell.runtime.building import Target
+from foretell.settings.spec import ModelSpec
 
 import ggufs
 import tiny
@@ -31,7 +32,7 @@ def error(values, expected):
 
 
 def logits_of(path, **options):
-    return tiny.chain_logits(load_models(path, **options).target, TOKENS)
+    return tiny.chain_logits(Target.load(ModelSpec(path, **options)).model, TOKENS)
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -72,7 +72,7 @@ def test_a_batch_takes_turns_in_the_seat(compiled, eager, built, tmp_path):
 
 def test_random_trees_paths_and_forks_give_the_eager_logits(compiled, built):
     chance = random.Random(0)
-    models = compiled._runtime.models.target, TorchModel(built, "tiny")
+    models = compiled._model.target.model, TorchModel(built, "tiny")
     pairs = [[model.new_cache() for model in models] for _ in range(2)]
     for _ in range(24):
         caches, parents = chance.choice(pairs), []
