@@ -79,7 +79,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument_group("peers").add_argument
     add("--peers", type=Path, default=Path("peers"), help="the folder given to setup_peers.sh")
     add("--no-peers", action="store_true")
-    add("--llama", nargs="+", metavar="SETTING", help="flags to try in llama.cpp, for the usual")
+    add("--llama", nargs="+", metavar="SETTING", help="llama.cpp's speculative flags, to try")
     add(
         "--fork",
         nargs="+",

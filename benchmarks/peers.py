@@ -1,4 +1,4 @@
-"""llama.cpp and its forks, each plain and at the fastest of its other settings."""
+"""llama.cpp and its forks, each plain and at the fastest of its speculative settings."""
 
 import shlex
 import traceback
@@ -12,11 +12,11 @@ from benchmarks.engines import Case, LlamaServer
 from benchmarks.models import Model
 from benchmarks.race import Contender, race, warm_up
 
-# Its own default matches 12 tokens and guesses 48, which seldom fires and is dear on a CPU. Three
-# guesses make four rows, which is the tile of its quantized kernels.
+# llama.cpp's default matches 12 tokens and guesses 48, which seldom fires and is dear on a CPU.
+# Three guesses make four rows, which is the tile of its quantized kernels.
 LOOKUP = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 DRAFT = "--spec-type draft-simple,ngram-simple --spec-draft-n-max {} --spec-draft-p-min {}"
-LLAMA_SETTINGS = ("--flash-attn on", f"--spec-type ngram-simple {LOOKUP}")
+LLAMA_LOOKUP = f"--spec-type ngram-simple {LOOKUP}"
 LLAMA_DRAFTS = (f"{DRAFT.format(3, 0.4)} {LOOKUP}", DRAFT.format(7, 0.6))
 TRIAL_TASKS = ("explain", "code", "summarize")
 TRIAL_TOKENS = 32
@@ -34,7 +34,7 @@ def named(flags: Namespace, model: Model) -> list[Peer]:
     # On a CPU, llama.cpp's flash attention halves its decode speed at 5,000 tokens. It refuses a
     # draft with another tokenizer.
     command = [flags.peers / "llama.cpp/build/bin/llama-server", "--flash-attn", "off"]
-    settings = flags.llama or [*LLAMA_SETTINGS, *(LLAMA_DRAFTS if model.is_paired else ())]
+    settings = flags.llama or [LLAMA_LOOKUP, *(LLAMA_DRAFTS if model.is_paired else ())]
     forks = (Peer(name, shlex.split(words), own) for name, words, *own in flags.fork)
     return [*forks, Peer("llama.cpp", command, settings)]
 

@@ -99,7 +99,8 @@ def send(port, number, stalled):
         body["max_tokens"] = 0
     data = json.dumps(body).encode()
     length = 5 << 20 if 0.15 <= kind < 0.17 else len(data)
-    head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {length}"
+    head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    head += f"Content-Length: {length}"
     message = head.encode() + b"\r\n\r\n" + data
     connection = socket.create_connection(("127.0.0.1", port), timeout=60)
     if kind > 0.99:  # in its headers, in its body, or before reading
