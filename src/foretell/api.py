@@ -10,6 +10,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from foretell.core import checks
 from foretell.core.errors import ForetellError
 from foretell.core.results import Piece, Result
+from foretell.engine.job import cancel
 from foretell.engine.request import Request
 from foretell.runtime.engine import Engine
 from foretell.runtime.loaded import LoadedModel
@@ -143,8 +144,7 @@ def _generate_many(
                 with answering(index):
                     outcomes[index] = job.result()
     finally:
-        for job in jobs:
-            job.cancel()
+        cancel(jobs)
     return [outcomes[index] for index in range(len(prompts))]
 
 

@@ -133,6 +133,9 @@ def test_a_long_batch_shows_progress_on_a_terminal(
     llm, capsys, monkeypatch, is_terminal, quiet_seconds, shown
 ):
     monkeypatch.setattr(api, "_QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr(
+        sys.modules[api.tqdm.__module__], "are_progress_bars_disabled", lambda _: False
+    )
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     llm.generate_many(["a", "b", "c"], max_tokens=2)
     assert ("/3 " in capsys.readouterr().err) == shown

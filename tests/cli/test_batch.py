@@ -73,6 +73,8 @@ def test_nothing_else_is_ever_overwritten(batch, tmp_path):
 
 def test_a_bad_setting_ends_the_job_and_writes_no_row(batch, tmp_path):
     assert batch("--top-p", 2).status == 1
+    assert not (tmp_path / "out.jsonl").exists()
+    assert batch("--logit-bias", '{"9999": 1}').status == 1  # which only the model can tell
     assert (tmp_path / "out.jsonl").read_text() == ""
 
 

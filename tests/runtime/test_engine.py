@@ -44,9 +44,13 @@ def test_two_models_answer_at_once_under_one_budget(target, draft, other, limit)
         results = [job.result() for job in (*jobs[::2], *jobs[1::2])]
     assert [*map(outcome, results)] == expected
     assert set(speakers[:10]) == {first.queue, second.queue}
-    tiny.assert_speculated(results[0])
     preemptions = [model.queue.loop.caches.preemptions for model in (first, second)]
-    assert all(preemptions) and limit / 2 < max(peaks) <= limit if limit else not any(preemptions)
+    if limit:
+        assert all(preemptions)
+        assert limit / 2 < max(peaks) <= limit
+    else:  # under pressure, a draft's cache is the first to go
+        assert not any(preemptions)
+        tiny.assert_speculated(results[0])
 
 
 def test_a_model_that_is_closed_or_fails_to_load_leaves_nothing_behind(target, draft, other):

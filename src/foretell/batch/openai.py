@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 
 from foretell.core.errors import ForetellError
-from foretell.core.results import as_dict
 from foretell.engine.job import Job
 from foretell.prompts.rows import ApiRequest
 from foretell.runtime.loaded import LoadedModel
@@ -28,20 +27,17 @@ def read_request(
         raise ForetellError(f"a row's url must be one of {', '.join(_URLS)}, not {url}")
     if system is not None and request.is_chat and not request.has_system:
         request = request.with_system(system)
-    (kind, route), settings = ROUTES[url], Settings(model.name, defaults=options)
-    body = kind.model_validate(
-        {k: v for k, v in request.body.items() if v is not None} | {"stream": False}
-    )
-    reply = route(Serving(model, settings, Exchange(warnings=body.warnings())), body)
+    kind, route = ROUTES[url]
+    body = kind.model_validate(request.body | {"stream": False})
+    exchange = Exchange(warnings=body.warnings())
+    reply = route(Serving(model, Settings(model.name, defaults=options), exchange), body)
     assert isinstance(reply, Reply)
     return reply
 
 
-def wait_for(reply: Reply, jobs: Sequence[Job], *, whole: bool) -> Json:
-    """A row of an OpenAI batch result or, if not `whole`, its one choice as any other row's."""
+def answered(reply: Reply, jobs: Sequence[Job]) -> Json:
+    """Waits for a row of an OpenAI batch result."""
     body = json.loads("".join(fragments(reply.wait(jobs))))
-    if not whole:
-        return as_dict(reply.results[0])
     reason = min(result.finish_reason for result in reply.results.values())  # "length", if any is
     response = {"status_code": 200, "request_id": reply.serving.exchange.id, "body": body}
     return {"response": response, "error": None, "finish_reason": reason}

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -27,9 +27,9 @@ from foretell.checkpoints.gguf import ollama
 from foretell.cli.flags import (
     PROMPTS_HELP,
     DraftFlag,
-    DraftFlags,
     FileFlags,
     MaxBatchFlag,
+    ModelFlags,
     PromptFlags,
     RayFlags,
     SamplingFlags,
@@ -40,8 +40,7 @@ from foretell.cluster.workers import Answer, answer_on_cluster
 from foretell.core.errors import ForetellError
 from foretell.prompts.files import STANDARD_INPUT, WORKBOOKS, open_prompts
 from foretell.prompts.rows import Row
-from foretell.runtime.engine import Engine
-from foretell.settings.spec import EngineConfig, ModelSpec
+from foretell.settings.spec import EngineConfig
 
 _PREFIX_BYTES = 1 << 30
 _UNWRITTEN = (".tsv", ".tab", ".parquet", *WORKBOOKS)
@@ -50,9 +49,7 @@ _UNWRITTEN = (".tsv", ".tab", ".parquet", *WORKBOOKS)
 def batch(
     prompts: Annotated[Path, Argument(help=PROMPTS_HELP)],
     output: Annotated[Path, Option("--output", "-o", help="JSON Lines or .csv; it is resumed.")],
-    spec: ModelSpec,
-    config: EngineConfig,
-    drafting: DraftFlags,
+    target: ModelFlags,
     prompting: PromptFlags,
     reading: FileFlags,
     sampling: SamplingFlags,
@@ -69,12 +66,11 @@ def batch(
         raise ForetellError("the output is the input; choose another")
     if output == STANDARD_INPUT or (output.suffix.lower() in _UNWRITTEN and not is_begun):
         raise ForetellError(f"the output must be a file of JSON Lines or a .csv, not {output}")
-    cluster, config = spreading.place(spec, config)
-    config = replace(config, max_batch=max_batch, prefix_bytes=_PREFIX_BYTES)
-    spec = drafting.added(spec, draft)
+    (cluster, placed), spec = spreading.place(target), target.spec
+    load = placed.loader(draft, max_batch=max_batch, prefix_bytes=_PREFIX_BYTES)
 
     def start() -> Answer:
-        model = Engine(config).load(spec)
+        model = load()
         to_prompt = prompting.for_tokenizer(model.tokenizer)
         return Answerer(model, to_prompt, options, prompting.system, not is_table).answers
 

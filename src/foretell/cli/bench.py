@@ -21,6 +21,7 @@ from foretell.cli.flags import (
     DraftFlags,
     FileFlags,
     JsonFlag,
+    ModelFlags,
     PromptFlags,
     SamplingFlags,
     check_flags_reach,
@@ -28,7 +29,6 @@ from foretell.cli.flags import (
 from foretell.cli.terminal import figure, print_table, visible
 from foretell.runtime.engine import Engine
 from foretell.settings.options import Options
-from foretell.settings.spec import EngineConfig, ModelSpec
 
 _DEFAULTS: Options = {"max_tokens": 96, "temperature": 0, "seed": 0}
 _HEADERS = (
@@ -44,9 +44,7 @@ _WIDTH = 80
 
 
 def bench(
-    spec: ModelSpec,
-    config: EngineConfig,
-    drafting: DraftFlags,
+    target: ModelFlags,
     prompting: PromptFlags,
     reading: FileFlags,
     sampling: SamplingFlags,
@@ -62,18 +60,18 @@ def bench(
     if plot:
         reports.check_plot(plot)
     names = draft or ["auto"]
-    drafts = dict(zip(names, drafting.parse(names, spec), strict=True))
+    drafts = dict(zip(names, target.drafting.parse(names, target.spec), strict=True))
     options: Options = {**_DEFAULTS, **sampling.options()}
     for row in rows:
         check_flags_reach(row, prompting, options)
-    with Engine(config) as engine:
-        model = engine.load(replace(spec, draft=None))
+    with Engine(target.config) as engine:
+        model = engine.load(replace(target.spec, draft=None))
         report = compare(model, drafts, rows, prompting.for_tokenizer(model.tokenizer), options)
     if as_json:
         print(json.dumps(reports.as_json(report), indent=2))
     else:
         _print(report, each=each)
-        _say(_advice(report, drafting))
+        _say(_advice(report, target.drafting))
     if plot:
         reports.plot(report, plot)
 

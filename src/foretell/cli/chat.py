@@ -11,7 +11,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from foretell.api import LLM
-from foretell.cli.flags import DisplayFlags, DraftFlag, DraftFlags, SamplingFlags
+from foretell.cli.flags import DisplayFlags, DraftFlag, ModelFlags, SamplingFlags
 from foretell.cli.markdown import show_markdown
 from foretell.cli.terminal import note, note_limit, show_answer, summary
 from foretell.cli.transcript import Transcript
@@ -19,10 +19,8 @@ from foretell.cli.turns import is_interactive, read_turns
 from foretell.core.errors import ContextLengthError, ForetellError
 from foretell.core.results import Stats
 from foretell.prompts.rows import as_prompt
-from foretell.runtime.engine import Engine
 from foretell.runtime.loaded import LoadedModel
 from foretell.settings.options import Options, for_any_prompt
-from foretell.settings.spec import EngineConfig, ModelSpec
 from foretell.text.tokenizer import Message, Prompt
 
 _HELP = """\
@@ -41,9 +39,7 @@ _RETRY_TEMPERATURE = 0.7  # in place of greedy decoding, which would give the sa
 
 
 def chat(
-    spec: ModelSpec,
-    config: EngineConfig,
-    drafting: DraftFlags,
+    target: ModelFlags,
     sampling: SamplingFlags,
     display: DisplayFlags,
     draft: DraftFlag = "auto",
@@ -53,7 +49,7 @@ def chat(
     """Talk with a model. Each turn reuses the cache of the turns before it."""
     options = sampling.options()
     options["trace"] = display.trace or display.color
-    model = Engine(config).load(drafting.added(spec, draft))
+    model = target.loader(draft)()
     if not raw and not model.tokenizer.has_chat_template:
         note(f"{model.name} has no chat template, so the turns are run raw")
         raw = True

@@ -17,7 +17,6 @@ from typer.core import TyperCommand
 
 from foretell.core.errors import explained
 from foretell.settings.declaration import Place, Setting, declared
-from foretell.settings.spec import EngineConfig, ModelSpec
 
 # These come first in a command's help, whichever group they belong to.
 _EVERYDAY = (
@@ -26,7 +25,6 @@ _EVERYDAY = (
     "help",
 )
 _FIRST, _OWN = "Everyday options", "More options"
-_HEADINGS = {ModelSpec: "The model", EngineConfig: "The model"}
 _SHORT = {"model": ["--model", "-m"]}
 
 
@@ -43,7 +41,8 @@ def _flag(name: str, setting: Setting, *, has_default: bool) -> Parameter:
     kind = {Sequence: list[str], Mapping: str}.get(get_origin(first), first)
     if kind is bool and NoneType not in setting.types:
         names = [flag_of(name)]  # it is off unless given, so it needs no --no- form
-    help = f"{setting.help} {', '.join(setting.choices)}." if setting.choices else setting.help
+    *others, last = setting.choices or [""]
+    help = f"{setting.help} {', '.join(others)} or {last}." if last else setting.help
     annotation = Annotated[kind | None, typer.Option(*names, help=help)]  # type: ignore[valid-type]
     default = setting.default if has_default else None
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
@@ -52,7 +51,7 @@ def _flag(name: str, setting: Setting, *, has_default: bool) -> Parameter:
 def _flags(owner: Any, heading: str = _OWN) -> Iterator[tuple[Parameter, str]]:
     """Each with its heading. A request's settings have no default here, since the model's own come
     before those."""
-    heading = _HEADINGS.get(owner) or getattr(owner, "heading", heading)
+    heading = getattr(owner, "heading", heading)
     if settings := declared(owner, Place.FLAG):
         for name, setting in settings.items():
             yield _flag(name, setting, has_default=is_dataclass(owner)), heading

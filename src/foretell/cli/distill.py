@@ -15,6 +15,7 @@ from foretell.cli.flags import (
     PROMPTS_HELP,
     DraftFlags,
     FileFlags,
+    ModelFlags,
     PromptFlags,
     SamplingFlags,
     check_flags_reach,
@@ -26,7 +27,7 @@ from foretell.distill.evaluation import Evaluation
 from foretell.runtime.downloads import automatic_draft
 from foretell.settings.drafts import DraftModel
 from foretell.settings.options import Options
-from foretell.settings.spec import EngineConfig, ModelSpec
+from foretell.settings.spec import ModelSpec
 
 _DEFAULTS: Options = {"max_tokens": 256, "temperature": 0, "seed": 0}
 
@@ -34,9 +35,7 @@ _DEFAULTS: Options = {"max_tokens": 256, "temperature": 0, "seed": 0}
 def distill(
     prompts: Annotated[Path, Option(help=PROMPTS_HELP)],
     output: Annotated[Path, Option("--output", "-o", help="A new folder, or an unfinished one.")],
-    spec: ModelSpec,
-    config: EngineConfig,
-    drafting: DraftFlags,
+    target: ModelFlags,
     prompting: PromptFlags,
     reading: FileFlags,
     sampling: SamplingFlags,
@@ -48,6 +47,7 @@ def distill(
     if not importlib.util.find_spec("peft"):
         raise ForetellError('training is an extra: pip install "foretell[train]"')
     rows = load_cases(prompts, limit, reading.columns(), reading.format)
+    spec, drafting = target.spec, target.drafting
     chosen = _one_model(drafting, draft, spec)
     if len(rows) < 2:
         raise ForetellError(f"{prompts} needs at least two prompts, since one is set aside")
@@ -64,7 +64,7 @@ def distill(
             fingerprint(map(prompt_of, map(as_earlier, rows)), *settings),
         ],
         spec,
-        config,
+        target.config,
         prompting.for_tokenizer,
         replace(chosen, device=drafting.draft_device or spec.device),
         {**_DEFAULTS, **options},

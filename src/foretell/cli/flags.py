@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -18,16 +18,19 @@ from foretell.prompts.files import FORMATS, read_text
 from foretell.prompts.rows import Row, ToPrompt, as_prompt
 from foretell.prompts.schema_files import read_schema
 from foretell.runtime.downloads import automatic_draft
+from foretell.runtime.engine import Engine
+from foretell.runtime.loaded import LoadedModel
 from foretell.server.bodies import schema_format
+from foretell.settings.declaration import declared
 from foretell.settings.drafts import Draft, DraftModel, Lookup
 from foretell.settings.options import Options, checked, merged
 from foretell.settings.spec import EngineConfig, ModelSpec
 from foretell.text.tokenizer import Tokenizer
 
+_HELP = {name: each.help for name, each in (declared(DraftModel) | declared(Lookup)).items()}
 DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
 DraftFlag = Annotated[str, Option(help=DRAFT_HELP)]
 MaxBatchFlag = Annotated[int, Option(min=1, max=1024, help="Requests in one pass.")]
-ThinkFlag = Annotated[bool | None, Option(help="Reason first. By default the template decides.")]
 PROMPTS_HELP = "A .txt, .jsonl, .json, .csv, .tsv or .parquet file; - is standard input."
 _FORMAT_HELP = f"{', '.join(FORMATS)}. By default the suffix says."
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -39,17 +42,14 @@ class DraftFlags:
 
     draft_adapter: Annotated[str | None, Option(help="A PEFT LoRA for the draft.")] = None
     draft_weights: Annotated[str | None, Option(help="As --weights; int8 if native.")] = None
-    draft_exit_layer: Annotated[int | None, Option(help="Run the draft's first N layers.")] = None
+    draft_exit_layer: Annotated[int | None, Option(help=_HELP["exit_layer"])] = None
     draft_skip_layers: Annotated[str | None, Option(help="Such as 3,5,7; from 0.")] = None
     draft_backend: Annotated[str | None, Option(help="As --backend.")] = None
     draft_device: Annotated[str | None, Option(help="As --device.")] = None
-    gamma: Annotated[int | None, Option(help="Draft a chain of this length.")] = None
-    confidence: Annotated[float | None, Option(help="End a chain below this probability.")] = None
-    lookup_ngram: Annotated[int | None, Option(help="Tokens that lookup must match.")] = None
-    lookup_length: Annotated[int | None, Option(help="Tokens that lookup copies.")] = None
-
-    def added(self, spec: ModelSpec, draft: str) -> ModelSpec:
-        return replace(spec, draft=self.parse([draft], spec)[0])
+    gamma: Annotated[int | None, Option(help=_HELP["gamma"])] = None
+    confidence: Annotated[float | None, Option(help=_HELP["confidence"])] = None
+    lookup_ngram: Annotated[int | None, Option(help=_HELP["ngram"])] = None
+    lookup_length: Annotated[int | None, Option(help=_HELP["length"])] = None
 
     def parse(self, texts: list[str], spec: ModelSpec) -> list[Draft]:
         """A draft for each value of --draft. A flag that none of them would use is refused."""
@@ -75,6 +75,20 @@ class DraftFlags:
             if settings and not any(isinstance(part, kind) for each in drafts for part in each):
                 raise ForetellError(f"{next(iter(settings))} needs --draft to name {what}")
         return list(drafts)
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    heading: ClassVar = "The model"
+
+    spec: ModelSpec
+    config: EngineConfig
+    drafting: DraftFlags
+
+    def loader(self, draft: str, **config: Any) -> Callable[[], LoadedModel]:
+        """It loads into an engine of its own, here or on a replica. `config` adds to the flags."""
+        spec = replace(self.spec, draft=self.drafting.parse([draft], self.spec)[0])
+        return lambda: Engine(replace(self.config, **config)).load(spec)
 
 
 @dataclass(frozen=True)
@@ -152,15 +166,15 @@ class RayFlags:
     ray: Annotated[str | None, Option(help="A running Ray cluster: its address, or auto.")] = None
     replicas: Annotated[int, Option(min=1, help="Copies of the model on that cluster.")] = 1
 
-    def place(self, spec: ModelSpec, config: EngineConfig) -> tuple[Cluster | None, EngineConfig]:
+    def place(self, target: ModelFlags) -> tuple[Cluster | None, ModelFlags]:
         """A replica reserves a core for each thread, and by default has as many as this machine."""
         if self.ray is None:
             if self.replicas > 1:
                 raise ForetellError("--replicas needs --ray")
-            return None, config
-        threads = config.threads or default_threads()
-        cluster = Cluster(self.ray, self.replicas, threads, int(spec.device.startswith("cuda")))
-        return cluster, replace(config, threads=threads)
+            return None, target
+        threads, gpus = target.config.threads or default_threads(), "cuda" in target.spec.device
+        placed = replace(target, config=replace(target.config, threads=threads))
+        return Cluster(self.ray, self.replicas, threads, int(gpus)), placed
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from foretell.api import LLM
 from foretell.cli.flags import (
     DisplayFlags,
     DraftFlag,
-    DraftFlags,
     JsonFlag,
+    ModelFlags,
     PromptFlags,
     SamplingFlags,
 )
@@ -22,17 +22,13 @@ from foretell.cli.terminal import note, note_limit, show_answer, summary
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
 from foretell.prompts.files import STANDARD_INPUT, read_text
-from foretell.runtime.engine import Engine
-from foretell.settings.spec import EngineConfig, ModelSpec
 
 _NAMES_OF_INPUT = {STANDARD_INPUT, Path("/dev/stdin"), Path("/dev/fd/0")}
 _QUIET_SECONDS = 3  # after which a user may wonder why nothing happens
 
 
 def run(
-    spec: ModelSpec,
-    config: EngineConfig,
-    drafting: DraftFlags,
+    target: ModelFlags,
     prompting: PromptFlags,
     sampling: SamplingFlags,
     display: DisplayFlags,
@@ -58,7 +54,7 @@ def run(
     options = sampling.options()
     options.update({"logprobs": logprobs, "top_logprobs": top_logprobs})
     options["trace"] = display.trace or display.color
-    model = Engine(config).load(drafting.added(spec, draft))
+    model = target.loader(draft)()
     with LLM(model) as llm:
         framed = prompting.for_tokenizer(model.tokenizer)(text)
         if as_json:

@@ -2,27 +2,24 @@
 
 import ipaddress
 import socket
-from dataclasses import replace
+from contextlib import closing
 from typing import Annotated, Literal
 
 from typer import Option
 
-from foretell.cli.flags import DraftFlag, DraftFlags, MaxBatchFlag, RayFlags, ThinkFlag
+from foretell.cli.flags import DraftFlag, MaxBatchFlag, ModelFlags, RayFlags
 from foretell.cli.terminal import log_notes, note
 from foretell.cluster.replicas import serve_replicas
 from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
-from foretell.runtime.engine import Engine
 from foretell.server.hosts import ANY_HOST, host_name
 from foretell.server.settings import GRACE_SECONDS, Settings
 from foretell.settings.options import Options
-from foretell.settings.spec import EngineConfig, ModelSpec
+from foretell.settings.spec import EngineConfig
 
 
 def serve(
-    spec: ModelSpec,
-    config: EngineConfig,
-    drafting: DraftFlags,
+    target: ModelFlags,
     spreading: RayFlags,
     draft: DraftFlag = "auto",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -42,7 +39,7 @@ def serve(
     client_timeout: Annotated[
         float, Option(min=0.1, help="Seconds that a client may stall.")
     ] = Settings.client_timeout,
-    think: ThinkFlag = None,
+    think: Annotated[bool | None, Option(help="Reason first, unless a request says.")] = None,
     reasoning: Annotated[
         Literal["separate", "inline"], Option(help="inline keeps it in the content.")
     ] = "separate",
@@ -55,7 +52,7 @@ def serve(
     if api_key == "":
         raise ForetellError("--api-key is empty")
     allowed = list(map(_allowed_host, allow_host or ()))
-    cluster, config = spreading.place(spec, config)
+    cluster, target = spreading.place(target)
     with explained(f"cannot listen on {host}, port {port}"):  # before the wait for a model
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         # Ray's proxy takes the port, and may have it already.
@@ -65,11 +62,9 @@ def serve(
         is_local = ipaddress.ip_address(address).is_loopback
         if not is_local and not api_key:
             note("Anyone who can reach this port can use the model; --api-key prevents that")
-        spec, shares = drafting.added(spec, draft), is_local if share is None else share
-        config = replace(
-            config, max_batch=max_batch, prefix_bytes=prefix_cache_mb << 20, across_requests=shares
-        )
-        name = served_model_name or spec.model
+        shares, kept = is_local if share is None else share, prefix_cache_mb << 20
+        load = target.loader(draft, max_batch=max_batch, prefix_bytes=kept, across_requests=shares)
+        name = served_model_name or target.spec.model
         defaults = Options() if think is None else Options(think=think)
         origins, inline = tuple(allow_origin or ()), reasoning == "inline"
         # On another address, it cannot know the names by which it is reached.
@@ -84,16 +79,15 @@ def serve(
 
         def build_app() -> object:
             log_notes()
-            return create_app(Engine(config).load(spec), settings)
+            return create_app(load(), settings)
 
         if cluster:
             listener.close()
             serve_replicas(cluster, build_app, (address, port), max_queue, GRACE_SECONDS, announce)
             return
-        with Engine(config) as engine:
-            app = create_app(engine.load(spec), settings)
+        with closing(load()) as model:
             announce()
-            new_server(app, settings).run([listener])
+            new_server(create_app(model, settings), settings).run([listener])
 
 
 def _allowed_host(given: str) -> str:

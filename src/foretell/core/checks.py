@@ -25,10 +25,6 @@ def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
     return int(value)
 
 
-def optional_integer(name: str, value: object, low: int, high: float = math.inf) -> int | None:
-    return None if value is None else integer(name, value, low, high)
-
-
 def number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
         raise refusal(name, f"a number {_range(low, high)}", value)

@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from foretell.core.errors import AnswerError
 from foretell.core.results import Piece
 from foretell.distill.workspace import Workspace
-from foretell.engine.job import Job
+from foretell.engine.job import Job, cancel
 from foretell.runtime.loaded import LoadedModel
 from foretell.settings.options import Options
 from foretell.text.tokenizer import Prompt
@@ -72,8 +72,7 @@ def _answer(
             del running[job]
             if pieces:
                 yield _row(job, line, pieces)
-    for job in running:
-        job.cancel()
+    cancel(running)
     yield from (_row(job, line, pieces) for job, (line, pieces) in running.items() if pieces)
 
 

@@ -1,7 +1,7 @@
 """A submitted request, as its caller sees it. Nothing here touches the running generation."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
@@ -60,6 +60,11 @@ class Job:
         self.scheduler.wake(to_cancel=True)
 
 
+def cancel(jobs: Iterable[Job]) -> None:
+    for job in jobs:
+        job.cancel()
+
+
 class Listener:
     """Waits for jobs on an event loop. `submit` must start them with the callback it is given."""
 
@@ -69,8 +74,7 @@ class Listener:
         self._jobs = submit(lambda job: loop.call_soon_threadsafe(ready.put_nowait, job))
 
     def cancel(self) -> None:
-        for job in self._jobs:
-            job.cancel()
+        cancel(self._jobs)
 
     async def pieces(
         self, patience: float | None = None

@@ -64,8 +64,7 @@ def _gguf_entry(name: str, first: Path) -> CachedModel:
 def _draft(model: Folder | GgufCheckpoint) -> str:
     source = Source.find(model)
     is_whole = not isinstance(source.origin, Checkpoint) or source.origin.is_downloaded
-    heads = source.head_candidates() if is_whole else []
-    drafts = [each.name for each in (*heads, *source.draft_candidates())]
+    drafts = [each.name for each in source.candidates(heads=is_whole)]
     return "+".join([*drafts[:1], "lookup"])
 
 

@@ -76,7 +76,8 @@ class Defaults:
             sampling["temperature"] = 0
         elif config.get("temperature") is None:
             sampling["temperature"] = 1
-        last = checks.optional_integer("penalty_last_n", config.get("penalty_last_n"), -1)
+        last = config.get("penalty_last_n")
+        last = None if last is None else checks.integer("penalty_last_n", last, -1)
         if last == 0:  # llama.cpp's way to switch penalties off, as -1 is its whole context
             sampling |= dict.fromkeys(_PENALTIES)
         window = _WHOLE_CONTEXT if last == -1 else last or 0

@@ -16,10 +16,7 @@ from foretell.settings.spec import ModelSpec
 
 def choose_draft(source: Source, use: Callable[[str], object], *, heads: bool) -> str | None:
     """The best for which `use` succeeds. A hub that does not answer is not waited for."""
-    for name, parameters in [
-        *(source.head_candidates() if heads else ()),
-        *source.draft_candidates(),
-    ]:
+    for name, parameters in source.candidates(heads=heads):
         try:
             if name != OWN_HEAD and not os.path.isdir(name) and not hub.has_weights(name):
                 hub.check_reachable(name)

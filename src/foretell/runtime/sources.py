@@ -77,10 +77,10 @@ class Source:
     def draft_candidates(self) -> list[Candidate]:
         return candidates(self.name, self.origin.config, self.tokenizer)
 
-    def head_candidates(self) -> list[Candidate]:
-        """Trained heads, which come before any draft model. They need the native back end."""
-        own = [Candidate(OWN_HEAD, 0)] if holds_head(self.origin) else []
-        return own + published_head(self.name)
+    def candidates(self, *, heads: bool) -> list[Candidate]:
+        """Trained heads come before any draft model. They need the native back end."""
+        own = [Candidate(OWN_HEAD, 0)] if heads and holds_head(self.origin) else []
+        return [*own, *(published_head(self.name) if heads else ()), *self.draft_candidates()]
 
     def defaults(self) -> Defaults:
         """Only what the authors of the model and of its adapter set."""

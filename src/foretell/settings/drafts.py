@@ -16,9 +16,9 @@ OWN_HEAD = "self:mtp"  # the layer for multi-token prediction that the target's 
 
 Location = str | os.PathLike[str]  # a hub id or a folder
 Weights = Annotated[
-    str | None, Setting("Their format:", choices=("f32", "bf16", "f16", *QUANTIZED))
+    str | None, Setting("Hold the weights as", choices=("f32", "bf16", "f16", *QUANTIZED))
 ]
-Backend = Annotated[str, Setting("The back end:", choices=("auto", "native", "torch"))]
+Backend = Annotated[str, Setting("One of", choices=("auto", "native", "torch"))]
 Device = Annotated[str, Setting("auto, cpu, cuda or mps.")]
 
 

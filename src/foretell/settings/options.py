@@ -28,21 +28,23 @@ class Options(TypedDict, total=False):
         float | None, Setting("Divides the logits of tokens seen before.", 0.01, 100, default=1)
     ]
     presence_penalty: Annotated[
-        float | None, Setting("Lowers the tokens of the output once.", -2, 2, default=0)
+        float | None, Setting("Lowers each token that the output has.", -2, 2, default=0)
     ]
     frequency_penalty: Annotated[
-        float | None, Setting("Lowers them each time that they came.", -2, 2, default=0)
+        float | None, Setting("Lowers it for each time that it came.", -2, 2, default=0)
     ]
     logit_bias: Annotated[Mapping[int, float] | None, Setting('JSON, such as {"42": -5}.')]
     ignore_eos: Annotated[bool, Setting("Go on past end tokens.", places=_FLAG | Place.BODY)]
     logprobs: Annotated[bool, Setting("Give each token's log-probability.", places=_PYTHON)]
-    top_logprobs: Annotated[int, Setting("And the likeliest's.", 0, 100, default=0, places=_PYTHON)]
+    top_logprobs: Annotated[
+        int, Setting("Alternatives to give.", 0, 100, default=0, places=_PYTHON)
+    ]
     trace: Annotated[bool, Setting("Record every round's guesses.", places=_PYTHON)]
     chat_template_kwargs: Annotated[Mapping[str, Any] | None, Setting("JSON for the template.")]
     response_format: Annotated[Mapping[str, Any] | Any, Setting("JSON, as in the OpenAI API.")]
     prediction: Annotated[str | None, Setting("What the answer will resemble.", places=_PYTHON)]
     verify: Annotated[
-        Literal["match", "rejection"], Setting("The rule:", default="match", places=_FLAG)
+        Literal["match", "rejection"], Setting("Accept by", default="match", places=_FLAG)
     ]
     draft: Annotated[Draft, Setting("Drafters for this request alone.", places=_PYTHON)]
     tools: Annotated[

@@ -27,7 +27,7 @@ class ModelSpec:
     compile: Annotated[bool | None, Setting("Compile the pass, on the torch back end.")] = None
     tokenizer: Any = None
     cache: Annotated[
-        str | None, Setting("The format of keys and values:", choices=("f32", "f16", "int8"))
+        str | None, Setting("Hold keys and values as", choices=("f32", "f16", "int8"))
     ] = None
 
     def __post_init__(self) -> None:
