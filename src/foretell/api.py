@@ -131,7 +131,7 @@ def _generate_many(
         except ForetellError as error:
             if raises:
                 raise type(error)(f"prompts[{index}]: {error}") from error
-            outcomes[index] = error
+            outcomes[index] = error.with_traceback(None)  # whose frames would keep the model
 
     requests = {}
     for index, prompt in enumerate(prompts):

@@ -196,3 +196,13 @@ def test_models(client):
     assert [model.id for model in client.models.list()] == ["tiny"]
     with pytest.raises(openai.NotFoundError, match="only the model tiny"):
         client.completions.create(model="other", prompt="a")
+
+
+@pytest.mark.parametrize("length", [1, 3, 300])
+def test_every_choice_echoes_the_scores_of_the_prompt(client, llm, length):
+    prompt = tiny.random_tokens(length)
+    reply = client.completions.create(
+        model="tiny", prompt=prompt, echo=True, logprobs=0, n=3, max_tokens=2
+    )
+    expected = [None, *llm.score(prompt[:1], prompt[1:])]
+    assert [choice.logprobs.token_logprobs[:length] for choice in reply.choices] == [expected] * 3
