@@ -54,10 +54,8 @@ def formats(flags: Namespace) -> Iterator[Table]:
     chunks = flags.chunks or 8
     for model in models.chosen(flags, *(f"1.7B,{each}" for each in FORMATS)):
         with model.load(draft=None) as engine:
-            own, size = (
-                _perplexity(engine, _text(flags, chunks), chunks),
-                engine.call("weight_bytes"),
-            )
+            own = _perplexity(engine, _text(flags, chunks), chunks)
+            size = engine.call("weight_bytes")
         row = {"Model": model.label, "GB": f"{size / 1e9:.2f}", "Perplexity": f"{own:.3f}"}
         yield Table("formats", [row], f"{chunks} chunks.")
 
@@ -90,6 +88,8 @@ def _text(flags: Namespace, chunks: int) -> str:
 def _perplexity(engine: Foretell, text: str, chunks: int) -> float:
     """As llama-perplexity scores a text: the second half of each chunk."""
     tokens, logprobs = engine.call("encode", text), []
+    if len(tokens) < chunks * CHUNK:
+        raise ValueError(f"the prompts give {len(tokens)} tokens, too few for {chunks} chunks")
     for start in range(0, chunks * CHUNK, CHUNK):
         middle = start + CHUNK // 2 + 1
         logprobs += engine.call("score", tokens[start:middle], tokens[middle : start + CHUNK])
