@@ -28,6 +28,7 @@ EXAMPLES = [
     for number, (language, code) in enumerate(
         re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
     )
+    if language != "text"  # which shows a prompt or an output
 ]
 FILES = {
     "questions.jsonl": '{"question": "one"}\n{"question": "two"}\n{"question": "three"}\n',
@@ -80,7 +81,7 @@ def test_example(language, code, command, start, monkeypatch):
         "optional-dependencies"
     ]
     for line in re.split(r"\n| && ", code.strip()):
-        line, _, piped = line.partition(" < ")
+        line, _, piped = re.sub(r"^cat (\S+) \| (.*)", r"\2 < \1", line).partition(" < ")
         match shlex.split(line):
             case ["foretell", name, *flags]:
                 flags += ["--port", 0] * (name == "serve")
