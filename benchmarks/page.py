@@ -81,7 +81,7 @@ def _draw(table: Table, file: Path) -> None:
         axes.set_yticks(range(len(models)), models)
         axes.invert_yaxis()
         axes.margins(x=0.1)
-        axes.set_xlabel(f"tokens a second, on {table.machine}", fontsize=8)
+        axes.set_xlabel(f"tokens a second, on {table.machine}".replace("`", ""), fontsize=8)
         figure.legend(
             loc="outside upper right", ncols=min(4, len(speeds)), frameon=False, fontsize=8
         )

@@ -5,6 +5,7 @@ import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import prompts
@@ -28,14 +29,24 @@ class Peer(NamedTuple):
     settings: Sequence[str]  # flags to try
 
 
+def llama_program(flags: Namespace, name: str) -> Path | None:
+    program = flags.peers / "llama.cpp/build/bin" / name
+    if not program.exists():
+        print(f"LEFT OUT: llama.cpp, since {program} has not been built")
+        return None
+    return program
+
+
 def named(flags: Namespace, model: Model) -> list[Peer]:
     if flags.no_peers or not model.file:
         return []
+    forks = [Peer(name, shlex.split(words), own) for name, words, *own in flags.fork]
+    if not (server := llama_program(flags, "llama-server")):
+        return forks
     # On a CPU, llama.cpp's flash attention halves its decode speed at 5,000 tokens. It refuses a
     # draft with another tokenizer.
-    command = [flags.peers / "llama.cpp/build/bin/llama-server", "--flash-attn", "off"]
+    command = [server, "--flash-attn", "off"]
     settings = flags.llama or [LLAMA_LOOKUP, *(LLAMA_DRAFTS if model.is_paired else ())]
-    forks = (Peer(name, shlex.split(words), own) for name, words, *own in flags.fork)
     return [*forks, Peer("llama.cpp", command, settings)]
 
 

@@ -12,7 +12,7 @@ from itertools import chain
 import numpy as np
 
 import foretell
-from benchmarks import models, prompts
+from benchmarks import models, peers, prompts
 from benchmarks.engines import Foretell
 from benchmarks.models import Model
 from benchmarks.page import Table
@@ -32,7 +32,7 @@ ACCURACY_MODELS = (
 def perplexity(flags: Namespace) -> Iterator[Table]:
     """Of GGUF files, beside llama.cpp's and the baseline's."""
     chunks = flags.chunks or 24
-    scorer = flags.peers / "llama.cpp/build/bin/llama-perplexity"
+    scorer = None if flags.no_peers else peers.llama_program(flags, "llama-perplexity")
     for model in models.chosen(flags, "1.7B-Q4_K_M", "3B-Q4_K_M", "granite-Q4_K_M"):
         text = _text(flags, chunks)
         with model.load(draft=None) as engine:
@@ -44,7 +44,7 @@ def perplexity(flags: Namespace) -> Iterator[Table]:
                 old = _perplexity(engine, text, chunks)
             change = {"Model": model.label, "Its": f"{old:.3f}", "Ours": f"{own / old - 1:+.2%}"}
             yield Table("perplexity against the baseline", [change], is_published=False)
-        if model.file and not flags.no_peers:
+        if model.file and scorer:
             row["llama.cpp"] = _llama_perplexity([scorer, "-t", flags.threads], model, text, chunks)
             yield Table("perplexity", [row], f"{chunks} chunks.")
 
