@@ -130,8 +130,9 @@ def prompter(template):
     words = actors.words(template)
     chat = Chat(Tokenizer("tiny", words), len(words), frozenset([words.eos_token_id]))
 
-    def prompt(*messages, tools=(), **variables):
-        return chat.prepare(Asked(messages, variables, Offer.read(tools, None, None))).text
+    def prompt(*messages, tools=(), think=None, **variables):
+        offer = Offer.read(tools, None, None)
+        return chat.prepare(Asked(messages, variables, offer, think=think)).text
 
     return prompt
 

@@ -136,10 +136,7 @@ def assert_read_back(chat):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.jinja")))
-def test_a_templates_own_reply_is_read_back_or_it_is_refused(name, request):
-    if name == "tencent-Hy3":
-        reason = "it reasons only if given reasoning_effort, which think=True does not set"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_templates_own_reply_is_read_back_or_it_is_refused(name):
     if name in REFUSED:
         with pytest.raises(ForetellError, match=REFUSED[name]):
             assert_read_back(chat_of(name))

@@ -221,6 +221,17 @@ def test_an_effort_becomes_the_templates_nearest(levels, given):
     assert {each: prompt(USER, reasoning_effort=each).split()[0] for each in given} == given
 
 
+def test_thinking_is_turned_on_in_a_template_that_knows_only_efforts():
+    prompt = prompter(
+        "{% for m in messages %}{% if m.reasoning_content %}<think>{{ m.reasoning_content }}"
+        "</think>{% endif %}{{ m.content }}{% endfor %}{% if add_generation_prompt %}<think>"
+        "{% if reasoning_effort not in ['low', 'medium', 'high'] %}</think>{% endif %}{% endif %}"
+    )
+    assert prompt(USER, think=True).endswith("<think>")
+    assert prompt(USER, think=False).endswith("</think>")
+    assert prompt(USER).endswith("</think>")
+
+
 def test_arguments_that_nest_too_deeply_are_refused(prompt):
     deep = []
     for _ in range(2000):

@@ -150,6 +150,8 @@ class Chat:
         variables: dict[str, Any] = {"continue_final_message": True} if asked.continues else {}
         if asked.think is not None:
             variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(asked.think))
+        if asked.think and self.probes.needs_effort:
+            variables["reasoning_effort"] = "medium"
         return variables | dict(asked.variables)
 
     def _asks_for_wrapper(self, asked: Asked, text: str) -> bool:
