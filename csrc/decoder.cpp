@@ -1,6 +1,8 @@
 #include "decoder.h"
 
 #include <algorithm>
+#include <cstring>
+#include <limits>
 #include <set>
 
 namespace foretell {
@@ -144,8 +146,25 @@ class Pass {
     size_t vocabulary = model_.vocabulary();
     outputs_.logits.reset(new float[batch_.rows() * vocabulary]);
     Rows logits{outputs_.logits.get(), vocabulary};
-    project_in(&output.norm, output.projection, logits);
+    if (!inputs_.shortlist || !output.projection.is_one_matrix() || !batch_.rows()) {
+      project_in(&output.norm, output.projection, logits);
+    } else {
+      std::fill_n(logits.data, batch_.rows() * vocabulary, -std::numeric_limits<float>::infinity());
+      std::vector<int> panels = shortlisted_panels();
+      model_.multiplier_.apply({{&output.projection, 0, batch_.rows(), &panels}}, in_, logits,
+                               false, [&](int row) { read_residual(&output.norm, row, in_[row]); });
+    }
     scale(logits, int(vocabulary), output.scale, output.cap);
+  }
+
+  std::vector<int> shortlisted_panels() const {
+    std::vector<int> panels;
+    for (int first = 0, end = model_.vocabulary(); first < end; first += kPanel) {
+      if (std::memchr(inputs_.shortlist + first, true, std::min(kPanel, end - first))) {
+        panels.push_back(first / kPanel);
+      }
+    }
+    return panels;
   }
 
   bool taps_after(int layer) const {

@@ -67,6 +67,8 @@ struct Inputs {
   // Layers whose incoming hidden states are wanted. One past the last is the final norm's output.
   std::vector<int> taps;
   const float* direct = nullptr;  // [rows][direct_width()]
+  // [vocabulary()], if only some tokens need logits. Others may get the lowest possible.
+  const bool* shortlist = nullptr;
 };
 
 struct Outputs {

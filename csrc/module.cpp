@@ -86,7 +86,7 @@ std::pair<Numpy, Numpy> forward(
     Decoder& model,
     const std::vector<std::tuple<std::shared_ptr<Cache>, std::vector<int>, int>>& batch,
     Array<float, 2> hidden, std::optional<Array<float, 2>> side, std::vector<int> taps,
-    std::optional<Array<float, 2>> direct) {
+    std::optional<Array<float, 2>> direct, std::optional<Array<bool, 1>> shortlist) {
   size_t rows = hidden.shape(0), width = model.hidden(), scored = 0;
   require(hidden.shape(1) == width, "the hidden states have the wrong width");
   auto fits = [&](const std::optional<Array<float, 2>>& input, size_t wanted) {
@@ -94,6 +94,8 @@ std::pair<Numpy, Numpy> forward(
   };
   require(fits(side, model.side_width()), "the side input has the wrong shape");
   require(fits(direct, model.direct_width()), "the direct input has the wrong shape");
+  require(!shortlist || shortlist->size() == size_t(model.vocabulary()),
+          "a shortlist must be as long as the vocabulary");
   std::vector<Step> steps;
   for (const auto& [cache, parents, count] : batch) {
     steps.push_back({cache.get(), parents, count});
@@ -102,8 +104,9 @@ std::pair<Numpy, Numpy> forward(
   Outputs outputs;
   {
     nb::gil_scoped_release released;
-    outputs = model.forward(steps, {hidden.data(), side ? side->data() : nullptr, rows, taps,
-                                    direct ? direct->data() : nullptr});
+    outputs = model.forward(
+        steps, {hidden.data(), side ? side->data() : nullptr, rows, taps,
+                direct ? direct->data() : nullptr, shortlist ? shortlist->data() : nullptr});
   }
   return {as_numpy(std::move(outputs.logits), {scored, size_t(model.vocabulary())}),
           as_numpy(std::move(outputs.hidden), {taps.size(), rows, width})};
@@ -316,5 +319,5 @@ NB_MODULE(_core, module) {
       .def("new_cache", &Decoder::new_cache)
       .def_prop_ro("cache_bytes", &Decoder::cache_bytes)
       .def("forward", forward, "steps"_a, "hidden"_a, "side"_a = nb::none(),
-           "taps"_a = std::vector<int>(), "direct"_a = nb::none());
+           "taps"_a = std::vector<int>(), "direct"_a = nb::none(), "shortlist"_a = nb::none());
 }

@@ -48,7 +48,7 @@ uint8_t* Multiplier::encoded(const std::vector<Job>& jobs, size_t job, size_t fo
 }
 
 void Multiplier::encode(const std::vector<Job>& jobs, int row, const float* values) const {
-  auto [projection, first, count] = jobs[job_of_row_[row]];
+  auto [projection, first, count, panels] = jobs[job_of_row_[row]];
   for (size_t i = 0; i < projection->formats_.size(); ++i) {
     processor_.kernels.encode(projection->formats_[i], values, projection->inputs(), row - first,
                               count, encoded(jobs, job_of_row_[row], i));
@@ -59,9 +59,10 @@ void Multiplier::encode(const std::vector<Job>& jobs, int row, const float* valu
 void Multiplier::list_products(const std::vector<Job>& jobs, Rows out, bool add) {
   const Kernels& kernels = processor_.kernels;
   products_.clear();
+  panels_.clear();
   task_ends_.assign(1, 0);
   for (size_t job = 0; job < jobs.size(); ++job) {
-    auto [projection, first, count] = jobs[job];
+    auto [projection, first, count, panels] = jobs[job];
     const std::vector<Format>& formats = projection->formats_;
     float* to = out[first];
     for (const auto& [matrix, bias, adapter] : projection->parts_) {
@@ -72,7 +73,9 @@ void Multiplier::list_products(const std::vector<Job>& jobs, Rows out, bool add)
                            count, matrix->inputs, matrix->outputs,
                            bias.empty() ? nullptr : bias.data(), to, out.stride, add,
                            processor_.prefetch});
-      task_ends_.push_back(task_ends_.back() + int(matrix->panels().size()));
+      panels_.push_back(panels);
+      task_ends_.push_back(task_ends_.back() +
+                           int(panels ? panels->size() : matrix->panels().size()));
       to += matrix->outputs;
     }
     processor_.reserve(size_t(count) * kPanel);
@@ -81,7 +84,8 @@ void Multiplier::list_products(const std::vector<Job>& jobs, Rows out, bool add)
 
 void Multiplier::multiply(int task, int thread) const {
   size_t at = std::upper_bound(task_ends_.begin(), task_ends_.end(), task) - task_ends_.begin() - 1;
-  processor_.kernels.multiply(products_[at], task - task_ends_[at], processor_.scratch(thread));
+  int index = task - task_ends_[at], panel = panels_[at] ? (*panels_[at])[index] : index;
+  processor_.kernels.multiply(products_[at], panel, processor_.scratch(thread));
 }
 
 void Multiplier::add_adapters(const Job& job, Rows in, Rows out) {

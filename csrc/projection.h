@@ -27,6 +27,7 @@ class Projection {
 
   int inputs() const { return parts_[0].matrix->inputs; }
   int outputs() const { return outputs_; }
+  bool is_one_matrix() const { return parts_.size() == 1; }
 
  private:
   friend class Multiplier;
@@ -40,6 +41,7 @@ class Projection {
 struct Job {
   const Projection* projection;
   int first, count;
+  const std::vector<int>* panels = nullptr;  // if only these are wanted, of a single matrix
 };
 
 // Applies projections, in scratch memory of its own.
@@ -82,7 +84,8 @@ class Multiplier {
   std::vector<size_t> offsets_;  // of each job's inputs in encoded_
   std::vector<int> job_of_row_;
   std::vector<Product> products_;
-  std::vector<int> task_ends_;  // of each product
+  std::vector<const std::vector<int>*> panels_;  // of each product, if not all
+  std::vector<int> task_ends_;                   // of each product
 };
 
 }  // namespace foretell

@@ -111,7 +111,7 @@ class FakeModel:
     def forward(self, steps, taps=()):
         self.passes.append(sum(len(step.tree) for step in steps))
         CLOCK.now += self.seconds * max(1, self.passes[-1] / self.free_rows)
-        return [self._run(*step) for step in steps]
+        return [self._run(*step[:3]) for step in steps]
 
     def _run(self, cache, tree, scored):
         for token, parent in zip(tree.tokens, tree.parents, strict=True):

@@ -109,6 +109,8 @@ class Step(NamedTuple):
     cache: Cache
     tree: Tree
     scored: int  # how many of the tree's last nodes need logits; the rest skip the output layer
+    # A mask of the tokens that need logits. A back end may give others the lowest possible.
+    shortlist: NDArray[np.bool_] | None = None
 
 
 class Model(Protocol):

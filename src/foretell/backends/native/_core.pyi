@@ -224,4 +224,5 @@ class Decoder:
         side: _Floats | None = None,
         taps: Sequence[int] = (),
         direct: _Floats | None = None,
+        shortlist: NDArray[np.bool_] | None = None,
     ) -> tuple[_Floats, _Floats]: ...

@@ -14,7 +14,7 @@ from foretell.backends.native.assembly import Assembly
 from foretell.backends.native.formats import formats_for, stored_format
 from foretell.backends.native.head_cache import NativeHeadCache
 from foretell.backends.native.logits import NativeLogits
-from foretell.backends.native.model import NativeModel
+from foretell.backends.native.model import NativeModel, shortlist_of
 from foretell.backends.native.weights import Weights
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -86,7 +86,8 @@ class NativeHead:
         tap = head.SCORED_OUTPUT if head.normed_output else head.BEFORE_NORM
         wanted = [tap] if any(step.scored for step in steps) else []
         batch = [(cache.attended, step.tree.parents, step.scored) for cache, step in pairs]
-        logits, tapped = self._decoder.forward(batch, residual, None, wanted, direct)
+        shortlist = shortlist_of(steps) if self._tokens is None else None  # or it has its own
+        logits, tapped = self._decoder.forward(batch, residual, None, wanted, direct, shortlist)
 
         outputs = []
         scored_ends = accumulate(step.scored for step in steps)

@@ -2,7 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
 
 from foretell.architectures.description import DeltaNet, Description
 from foretell.architectures.families import describe
@@ -114,7 +118,7 @@ class NativeModel:
             hidden += weights.look_up(description.positions, _positions(steps))
         side = weights.look_up(description.side.table, tokens) if description.side else None
         batch = [(step.cache, step.tree.parents, step.scored) for step in steps]
-        logits, tapped = self._decoder.forward(batch, hidden, side, taps)
+        logits, tapped = self._decoder.forward(batch, hidden, side, taps, None, shortlist_of(steps))
         scored_ends = accumulate(step.scored for step in steps)
         node_ends = accumulate(len(step.tree) for step in steps)
         return [
@@ -127,9 +131,15 @@ class NativeModel:
         ]
 
 
+def shortlist_of(steps: Sequence[Step]) -> NDArray[np.bool_] | None:
+    """The output layer is read once for all the steps."""
+    masks = [step.shortlist for step in steps if step.shortlist is not None]
+    return reduce(np.logical_or, masks) if masks and len(masks) == len(steps) else None
+
+
 def _positions(steps: Sequence[Step]) -> list[int]:
     positions = []
-    for cache, tree, _ in steps:
+    for cache, tree, *_ in steps:
         assert isinstance(cache, _core.Cache)
         positions += cache.positions(tree.parents)
     return positions

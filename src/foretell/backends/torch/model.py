@@ -93,7 +93,7 @@ class TorchModel:
     @sdpa_kernel(_ATTENTION_KERNELS)
     def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> list[TorchLogits]:
         outputs = []
-        for cache, tree, scored in steps:
+        for cache, tree, scored, _ in steps:
             assert isinstance(cache, TorchCache | StateCache)
             try:
                 if isinstance(cache, StateCache):
