@@ -25,7 +25,7 @@ def propose(drafter, tokens, **settings):
     proposal = Proposal(new_generation([drafter], tokens, **settings).sequence)
     drafter.extend(proposal, 0.02)
     while isinstance(drafter, ModelDrafter) and (nodes := drafter.frontier(proposal, 0.02)):
-        drafter.step({proposal: nodes})
+        drafter.step([(proposal, node) for node in nodes])
     return proposal
 
 

@@ -13,6 +13,7 @@ from foretell import DraftModel, ForetellError
 from foretell.backends.native.head import NativeHead
 from foretell.backends.native.model import NativeModel
 from foretell.drafters.model import ModelDrafter
+from foretell.drafters.proposal import Proposal
 from foretell.runtime.siblings import published_head
 
 import fakes
@@ -63,6 +64,7 @@ def guesses(monkeypatch):
         return run
 
     monkeypatch.setattr(ModelDrafter, "_vote", spy)
+    monkeypatch.setattr(Proposal, "best_guesses", lambda *_: ())  # so a random head stays trusted
     monkeypatch.setattr(NativeModel, "forward", timed(NativeModel.forward, 0.3))
     monkeypatch.setattr(NativeHead, "forward", timed(NativeHead.forward, 1e-4))
     return seen

@@ -31,7 +31,7 @@ from fakes import (
 # For each stage: the method, and from its arguments the tokens that it is working on.
 STAGES = {
     "acquire": (PrefixCache, "acquire", lambda _, tokens, *rest: tokens),
-    "prefill": (LookupDrafter, "after_prefill", lambda _, sequence, length: sequence.tokens),
+    "prefill": (LookupDrafter, "receive", lambda _, sequence, *rest: sequence.tokens),
     "guess": (LookupDrafter, "extend", lambda _, proposal, floor: proposal.sequence.tokens),
     "draft": (ModelDrafter, "_vote", lambda _, proposal, forecast: proposal.sequence.tokens),
     "pass": (FakeModel, "_run", lambda _, cache, tree, scored: [*cache.tokens, *tree.tokens]),

@@ -6,7 +6,7 @@ import pytest
 from foretell.core.budget import Budget
 from foretell.core.errors import UnavailableError
 from foretell.core.sampling import Sampling
-from foretell.engine.prices import Prices
+from foretell.engine import batching
 
 from fakes import (
     SIZE,
@@ -135,7 +135,7 @@ def test_a_prompt_is_read_once_by_the_target_and_by_the_draft(own):
 
 @pytest.mark.parametrize("length", [100, 107, 120])
 def test_choices_get_their_first_tokens_from_one_pass_however_small_the_chunks(length, monkeypatch):
-    monkeypatch.setattr(Prices, "prefill_rows", lambda *_: 12)
+    monkeypatch.setattr(batching, "_chunk_rows", lambda *_: 12)
     target = FakeModel()
     choices = [new_request([], [3] * length, 1, choice=choice) for choice in range(8)]
     run_all(new_scheduler(new_loop(target), 16)[1], choices)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from foretell.core.costs import CostModel
+from foretell.drafters.drafter import Drafter
 
 import fakes
 from fakes import (
@@ -51,18 +52,47 @@ def test_a_costlier_draft_takes_fewer_steps():
     assert steps[0.002] > 1.3 * steps[0.03]
 
 
-@pytest.mark.parametrize("max_tokens", [16, 64])
-@pytest.mark.parametrize("prompt_length", [5, 1500])
+def seconds_of_each(drafters, prompts, max_tokens=96, **settings):
+    loop = new_loop(FakeModel(**settings))
+    return [seconds_of(finish(loop, new_generation(drafters, p, max_tokens))) for p in prompts]
+
+
+@pytest.mark.parametrize("prompt_length", [5, 500])
 @pytest.mark.parametrize("free_rows", [1, 12])
-@pytest.mark.parametrize(("size", "salt"), [(0.05, 7), (0.3, 7), (2.5, 0)])
-def test_a_useless_draft_costs_under_five_percent(size, salt, free_rows, prompt_length, max_tokens):
-    settings = {"prompt": [1] * prompt_length, "max_tokens": max_tokens}
-    plain = generate(FakeModel(free_rows=free_rows, context=2000), **settings)
-    draft = FakeModel(lambda history: scrambled(history, salt), free_rows=free_rows, context=2000)
-    result = generate(
-        FakeModel(free_rows=free_rows, context=2000), drafting(draft, size=size), **settings
-    )
-    assert seconds_of(result) < 1.05 * seconds_of(plain)
+@pytest.mark.parametrize(("size", "salt"), [(0.05, 7), (0.15, 7), (0.3, 7), (2.5, 0)])
+def test_a_useless_draft_leaves_little_regret(size, salt, free_rows, prompt_length):
+    prompts = [[first] * prompt_length for first in range(10)]
+    draft = FakeModel(lambda history: scrambled(history, salt), free_rows=free_rows)
+    plain = seconds_of_each([], prompts, free_rows=free_rows)
+    drafted = seconds_of_each([drafting(draft, size=size)], prompts, free_rows=free_rows)
+    assert drafted[0] < 1.15 * plain[0]
+    assert sum(drafted) < 1.03 * sum(plain)
+
+
+def test_short_answers_stop_a_draft_from_reading_prompts_that_they_cannot_repay():
+    def ending(history):
+        return scrambled(history[-3:]) + 99 * np.eye(fakes.SIZE)[0] * (len(history) == 202)
+
+    def seconds(*drafters):
+        loop, asked = new_loop(FakeModel(ending, free_rows=4)), {"ends": frozenset([0])}
+        prompts = ([1 + turn, *[2] * 199] for turn in range(25))
+        results = [finish(loop, new_generation(drafters, p, 500, **asked)) for p in prompts]
+        return sum(map(seconds_of, results[15:]))
+
+    assert seconds(drafting(FakeModel(ending, free_rows=4), 0.1)) < 1.01 * seconds()
+
+
+def test_a_slow_drafter_with_no_model_gets_only_its_share():
+    class Slow(Drafter):
+        calls = 0
+
+        def extend(self, proposal, floor):
+            self.calls += 1
+            CLOCK.now += 0.03
+
+    slow, prompts = Slow(), [[first] for first in range(10)]
+    assert sum(seconds_of_each([slow], prompts)) < 1.03 * sum(seconds_of_each([], prompts))
+    assert slow.calls > 25
 
 
 def test_a_useless_draft_cannot_live_on_a_good_ones_savings():
@@ -73,23 +103,36 @@ def test_a_useless_draft_cannot_live_on_a_good_ones_savings():
     assert seconds_of(both) - seconds_of(alone) < 0.05 * 400 * FakeModel.seconds
 
 
-def test_the_savings_of_earlier_requests_pay_for_no_later_one():
+@pytest.mark.parametrize(("salt", "is_used"), [(0, True), (7, False)])
+def test_a_request_starts_from_what_the_draft_has_shown(salt, is_used):
+    draft = FakeModel(lambda history: scrambled(history, salt))
+    loop, drafters = new_loop(FakeModel(free_rows=2)), [drafting(draft, 0.1)]
+    finish(loop, new_generation(drafters, [0], 100))
+    draft.passes.clear()
+    finish(loop, new_generation(drafters, [1] * 40, 60))
+    assert (len(draft.passes) > 15) == is_used
+
+
+def test_an_idle_draft_is_tried_again_and_recovers():
     def draft(history):
-        return scrambled(history, salt=history[0])
+        return scrambled(history[-3:], salt=7 if history[0] < 2 else 0)
 
-    loop, drafters = new_loop(FakeModel(free_rows=2)), [drafting(FakeModel(draft), 0.1)]
-    assert finish(loop, new_generation(drafters, [0], 300)).stats.tokens_per_pass > 2
-    plain, hopeless = (finish(loop, new_generation(each, [1] * 40, 16)) for each in ([], drafters))
-    assert seconds_of(hopeless) < 1.05 * seconds_of(plain)
+    loop = new_loop(FakeModel(lambda history: scrambled(history[-3:]), free_rows=4))
+    drafters = [drafting(FakeModel(draft, free_rows=4), 0.08)]
+    generations = [new_generation(drafters, [turn, *[2] * 200], 100) for turn in range(7)]
+    gains = [finish(loop, each).stats.tokens_per_pass for each in generations]
+    assert gains[1] < 1.1
+    assert gains[-1] > 3
 
 
-def test_a_throttled_draft_is_tried_again_and_recovers():
-    def late(history):
-        return scrambled(history[-3:], salt=len(history) % 5 + 1 if len(history) < 150 else 0)
+@pytest.mark.parametrize("misses", [1, 2, 3, 4])
+def test_a_new_draft_is_trusted_past_its_first_misses(misses):
+    def target(history):
+        return scrambled(history[-3:], salt=len(history) <= 5 + misses)
 
-    target = FakeModel(lambda history: scrambled(history[-3:]))
-    result = generate(target, drafting(FakeModel(late), 0.05), max_tokens=700, trace=True)
-    assert np.mean([len(traced.emitted) for traced in result.trace[-10:]]) > 3
+    drafter = drafting(FakeModel(lambda history: scrambled(history[-3:]), free_rows=4), 0.1)
+    result = generate(FakeModel(target, free_rows=2), drafter, prompt=[1] * 5, max_tokens=64)
+    assert result.stats.target_passes < 40
 
 
 def test_costs_are_learned_through_noise_drift_and_stalls():
@@ -125,8 +168,7 @@ def test_one_stall_does_not_lock_a_good_draft_out(prompt_length, call, seconds):
     draft.forward = stalling(draft.forward, call, seconds)
     target = FakeModel(lambda history: scrambled(history[-3:]))
     result = generate(target, drafting(draft, 0.05), prompt=[1] * prompt_length, max_tokens=300)
-    # A stall too short to be told from a slow step is paid off, in about a hundred rounds.
-    assert result.stats.target_passes < (200 if seconds < 2 * target.seconds else 100)
+    assert result.stats.target_passes < 100
 
 
 def test_each_of_many_stalls_is_forgiven_a_draft_that_pays_between_them():
@@ -141,7 +183,7 @@ def test_a_useless_draft_that_is_slow_for_its_size_is_not_forgiven_for_ever():
     drafter = drafting(draft, 0.05)
     draft.seconds = 0.3
     plain, result = (generate(FakeModel(), *each, max_tokens=600) for each in ([], [drafter]))
-    assert seconds_of(result) < 1.05 * seconds_of(plain)
+    assert seconds_of(result) < 1.03 * seconds_of(plain)
 
 
 @pytest.mark.parametrize(("seconds", "most_passes"), [(0.05, 4), (0.3, 7)])
@@ -182,13 +224,27 @@ def test_a_long_prompt_leaves_a_draft_enough_to_outlast_its_first_misses(slownes
 
 @pytest.mark.parametrize("batch", [4, 8])
 @pytest.mark.parametrize("guess", [roughly_scrambled, lambda history: scrambled(history, 7)])
-def test_a_batch_that_leaves_no_free_rows_loses_under_five_percent(guess, batch):
+def test_a_batch_that_leaves_no_free_rows_loses_only_while_it_learns_their_cost(guess, batch):
     def seconds(*drafters):
-        loop, start = new_loop(FakeModel(free_rows=4)), CLOCK.now
+        loop, ends = new_loop(FakeModel(free_rows=4)), [CLOCK.now]
         for wave in range(3):
             running = [new_generation(drafters, [wave, own] * 28, 64) for own in range(batch)]
             while running := [each for each in running if not each.finish_reason]:
                 loop.run_round(running)
-        return CLOCK.now - start
+            ends.append(CLOCK.now)
+        return np.diff(ends)
 
-    assert seconds(drafting(FakeModel(guess, free_rows=4), 0.055)) < 1.05 * seconds()
+    drafted, plain = seconds(drafting(FakeModel(guess, free_rows=4), 0.055)), seconds()
+    assert drafted.sum() < 1.05 * plain.sum()
+    assert drafted[1:].sum() < 1.01 * plain[1:].sum()
+
+
+def test_no_draft_is_tried_again_in_a_full_batch():
+    draft = FakeModel(lambda history: scrambled(history[-3:], 7), free_rows=4)
+    loop, drafters = new_loop(FakeModel(free_rows=4)), [drafting(draft, 0.055)]
+    running = [new_generation(drafters, [own] * 5, 400) for own in range(8)]
+    for number in range(300):
+        loop.run_round(running)
+        if number == 100:
+            draft.passes.clear()
+    assert not draft.passes

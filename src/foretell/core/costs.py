@@ -1,14 +1,18 @@
 """What a model's pass costs on this machine, learned while it runs."""
 
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foretell.core.tuning import CHUNK_ROWS, SPEED_DRIFT, STALL_RATIO, TIMING_NOISE
-
 Doubles = NDArray[np.float64]
+
+# In a replay, six times this noise or ten times this drift costs under 1%.
+TIMING_NOISE = 0.08  # share by which one timing is off
+SPEED_DRIFT = 0.03  # share by which the machine's speed moves from one pass to the next
+STALL_RATIO = 3.0  # a pass so many times slower than expected is ignored, unless the next is too
 
 # The cost is linear in rows between these counts, and beyond the last.
 _KNOTS = np.array([1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96])
@@ -59,7 +63,7 @@ class CostModel:
         """A first guess at another model, whose passes should take `size` times as long."""
         other = CostModel()
         other._restart(self._prices / self._prices[0], size * self._prices[0])
-        other.most_rows = CHUNK_ROWS[-1]  # so that it can tell a stall from its first pass on
+        other.most_rows = sys.maxsize  # so that it can tell a stall from its first pass on
         return other
 
     def curve(self, rows: int, more: int, cache_lengths: Sequence[int]) -> Doubles:

@@ -1,103 +1,31 @@
-"""Every constant of the drafting policy. `benchmarks/replay.py` measures a change to any of them.
+"""The drafting policy's constants, each with what a change to it did.
 
-A "pass" as a unit of time is one pass of the target with no draft.
+A share of speed is from `python -m benchmarks replay --vary core.tuning.NAME=VALUE`, with
+SmolLM2-1.7B on two cores with AVX2. Its noise is about 1%. "Tests" are tests/engine/test_policy.py.
 """
 
-# The bound on regret. Shares are of the time that plain decoding would take for the request.
+# What a drafter has shown: the chance that it gave its best guess, and whether that was right.
+MEMORY_GUESSES = 64  # 12 lets bad luck idle a good draft, and loses 5%; 200 gains nothing
+TRUSTED_GUESSES = 2 * ((0.9, 1.0), (0.6, 1.0), (0.3, 0.0))  # with one, early misses idle it (tests)
 
-MODEL_ALLOWANCE = 0.04
-"""Share that a request's draft models may lose between them. With the next, it stays under 5%."""
+# Trying again.
+RETRY_SHARE = 0.01  # of the time, for each drafter; 0.03 breaks the bound on regret (tests)
+TRIAL_STEPS = 6  # saved up for before it prefills; with none it recovers late (tests)
+HIGHEST_FLOOR = 0.7  # past which it is not tried; or a full batch would pay the share (tests)
 
-LOOKUP_ALLOWANCE = 0.005
-"""Share that a drafter with no model may lose. Its guesses cost only their rows."""
+# A draft's window, in tokens.
+LEAST_WINDOW = 128  # 48 loses 2%; 192 gains on long answers what it loses on short ones
+PAYBACK = 12.0  # times over that its savings must repay a wider one; 3 loses 1%
+MOST_WINDOW = 2048  # keys and values are then a third of what a step of the 135M reads
+HEAD_SHARE = 0.5  # that is the start of the text; 0 and 0.8 are within the noise
+DRAFT_CHUNK = 192  # prefilled in one round: the target's largest chunk
+RIDING_ROWS = 12  # of lag that a step runs along with its nodes; 3 is within the noise
 
-TOKENS_AHEAD = 64
-"""Tokens still to come whose allowance may be spent now, if recent answers were that long. Without
-it, a good draft would be switched off by its first few wrong guesses."""
+# The running averages in a round's prices.
+MEMORY_ROUNDS = 8.0  # for the rate of tokens; plain decoding's rate in its place loses 2%
+MEMORY_ANSWERS = 3.0  # for the length of an answer; without it one-word answers lose time (tests)
+ANSWER_TOKENS = 256.0  # that length, before any answer
 
-MEMORY_ANSWERS = 3.0
-"""Answers over which their length is averaged."""
-
-CREDIT_PASSES = 2.0
-"""Passes that a draft may lose on top of that while it is right in over a third of its rounds,
-since such a draft will soon win the loss back."""
-
-PREFILL_SHARE = 0.5
-"""Share of its balance that a draft may spend on prefill. The rest pays for its first guesses, and
-for a prefill that takes longer than expected."""
-
-PAYBACK = 4.0
-"""Times over that a draft's savings, up to `max_tokens`, must be able to repay its prefill. Most of
-what it needs is in a few hundred tokens, so only a long answer repays a wide window."""
-
-HEAD_SHARE = 0.5
-"""Share of a draft's window that is the start of a text too long for it. The instructions are
-there, and so is most of what a summary copies."""
-
-LEAST_WINDOW = 48
-"""Tokens. A draft that can afford to read fewer would guess too badly to be judged."""
-
-MOST_WINDOW = 2048
-"""Tokens that a draft model sees at most; it then starts anew with half as many. Past this, a
-small model's keys and values are a third of what each of its steps reads."""
-
-# What time and a step of a draft model are worth.
-
-HIT_RATE = 0.7
-"""Chance that a step finds a token that the tree lacks. Learning it gained under 2%, even for an
-unrelated draft, since the chances in the tree are calibrated."""
-
-MEMORY_ROUNDS = 8.0
-"""Rounds over which the current rate of tokens is averaged."""
-
-STALE_ROUNDS = 256
-"""Rounds without a step after which a draft's costs are halved: a busy machine may have made
-them too high, and an idle draft would never be timed again."""
-
-# Trees.
-
-MOST_ROWS = 96
-"""Rows in a tree whose size the policy chooses. Longer copies gain almost nothing more."""
-
-LEAST_CHANCE = 0.015
-"""Chance below which a guess is dropped even where rows are free, since Python's time is not."""
-
-PRICED_ROWS = 4
-"""Rows over which the price of the next one is averaged, since kernels' costs rise in steps."""
-
-# Calibration, in units of precision: one over the variance of a correction in log odds.
-
-PRIOR_PRECISION = 2.0
-"""Before any evidence: a drafter's own odds are trusted to about a factor of two."""
-
-MOST_PRECISION = 40.0
-"""About 200 guesses' worth, so that a correction can follow a change of subject."""
-
-# Timing.
-
-TIMING_NOISE = 0.08
-"""Share by which one timing is off, on a shared machine."""
-
-SPEED_DRIFT = 0.03
-"""Share by which the machine's speed moves from one pass to the next."""
-
-STALL_RATIO = 3.0
-"""A pass this many times slower than expected is ignored, unless the next one is too."""
-
-# Prefill.
-
-CHUNK_SECONDS = 0.5
-"""Time for one chunk of prompt. It bounds the wait of other requests, and of Ctrl-C."""
-
-CHUNK_PASSES = 3
-"""Passes that a chunk may take if that is longer, or a slow model would mostly reread weights."""
-
-CHUNK_ROWS = range(12, 193, 12)
-"""Sizes of a chunk, in rows: multiples of the kernels' tiles."""
-
-LEAST_SHARED = 24
-"""Tokens that two new prompts must share for one to wait for the other's cache. Fewer cost less
-than the extra pass."""
-
-CHECKPOINT_TOKENS = 576
-"""Tokens of prompt between the saved states of a recurrent model: three of the largest chunks."""
+# Trees. These bind only where rows are nearly free, so their figures are for 16 cores.
+MOST_ROWS = 96  # 8 loses 3%
+LEAST_CHANCE = 0.015  # of a guess that is kept; 0.06 loses 3%, and 0.005 gains under 1%

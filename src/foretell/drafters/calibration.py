@@ -4,7 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 
-from foretell.core.tuning import MOST_PRECISION, PRIOR_PRECISION
+# Precision is one over the variance of a correction in log odds.
+PRIOR_PRECISION = 2.0  # a drafter's own odds are trusted to about a factor of two
+MOST_PRECISION = 40.0  # about 200 guesses' worth, so that it can follow a change of subject
 
 _ALL_KINDS = object()
 _LARGEST_OFFSET = 8.0  # in log odds; it keeps the odds finite

@@ -3,11 +3,15 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from foretell.core import tuning
 from foretell.core.budget import Budget
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Cache, Model, Step
 from foretell.core.tree import Tree
+from foretell.drafters.shortlist import Shortlist
 
 Path = tuple[int, ...]  # tokens that follow the settled ones
 
@@ -64,6 +68,7 @@ class DraftCache:
         self._prompt_length = len(settled)
         self._window = prefixes.acquire(settled, scope)
         self._pending: dict[Path, int] = {}  # each path's place among the pending nodes
+        self._shortlist: Shortlist | None = None  # of the tokens that it sees
 
     @property
     def lag(self) -> int:
@@ -76,15 +81,6 @@ class DraftCache:
         return len(self._settled) - len(self._window.gap)
 
     @property
-    def length(self) -> int:
-        """All the settled tokens."""
-        return len(self._settled)
-
-    @property
-    def drafting(self) -> bool:
-        return bool(self._pending)
-
-    @property
     def nbytes(self) -> int:
         return self._window.nbytes
 
@@ -93,11 +89,15 @@ class DraftCache:
         length = self.span + len(self._pending) + rows
         return self._budget.claim(self._model, self._window.inner, length)
 
-    def restart(self, span: int) -> None:
-        """Forget all, and see only `span` tokens, from the start and from the end."""
-        self._window.inner.truncate(0)
-        head = int(tuning.HEAD_SHARE * span)
-        self._window.gap = range(head, head + max(0, len(self._settled) - span))
+    def skip(self, count: int, most_kept: int) -> None:
+        """Leave out the middle of the text, so that only `count` tokens are left to prefill. Up to
+        `most_kept` of the first tokens stay, where they have been run."""
+        inner, gap = self._window.inner, self._window.gap
+        kept = inner.reusable(min(inner.length, gap.start if gap else most_kept, most_kept))
+        inner.truncate(kept)
+        head = max(kept, int(tuning.HEAD_SHARE * count))
+        self._window.gap = range(head, max(head, len(self._settled) - (count - (head - kept))))
+        self._shortlist = None
 
     def prefill(self, count: int) -> None:
         """Run and keep the next `count` settled tokens."""
@@ -105,8 +105,9 @@ class DraftCache:
         self._window.inner.keep(range(count))
         self._checkpoint()
 
-    def step(self, paths: Iterable[Path]) -> tuple[Step, list[Path]]:
-        """The step that runs the lagging tokens and these paths, and each scored row's path."""
+    def step(self, paths: Iterable[Path], *, short: bool) -> tuple[Step, list[Path]]:
+        """The step that runs the lagging tokens and these paths, and each scored row's path. If
+        `short`, it scores only a shortlist of the vocabulary."""
         chain = Tree.chain(self._lagging(self.lag))
         self._pending.setdefault((), len(chain) - 1)
         tokens, parents, scored = list(chain.tokens), list(chain.parents), []
@@ -117,7 +118,8 @@ class DraftCache:
                 parents.append(self._pending[path[: end - 1]])
                 self._pending[path[:end]] = self._pending[()] + len(self._pending)
                 scored.append(path[:end])
-        return Step(self._window.inner, Tree(tuple(tokens), tuple(parents)), len(scored)), scored
+        tree, mask = Tree(tuple(tokens), tuple(parents)), self._mask(tokens) if short else None
+        return Step(self._window.inner, tree, len(scored), mask), scored
 
     def settle(self, tokens: Sequence[int]) -> None:
         """End a round in which these tokens became settled. Those that were run are kept."""
@@ -132,6 +134,14 @@ class DraftCache:
     def release(self) -> None:
         self._budget.withdraw(self._window.inner)
         self._prefixes.release(self._settled, self._window)
+
+    def _mask(self, running: Sequence[int]) -> NDArray[np.bool_]:
+        if self._shortlist is None:
+            gap = self._window.gap
+            self._shortlist = Shortlist(self._model.vocab_size)
+            self._shortlist.add(self._settled[: gap.start] + self._settled[gap.stop :])
+        self._shortlist.add(running)
+        return self._shortlist.mask
 
     def _checkpoint(self) -> None:
         """Saves one checkpoint, at the prompt's end, where a next turn is likeliest to resume."""

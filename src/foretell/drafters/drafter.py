@@ -15,7 +15,7 @@ class Drafter:
     counts of drafted and accepted tokens would give it away.
     """
 
-    sources: tuple[Source, ...] = ()  # of its votes, for which its account is credited
+    sources: tuple[Source, ...] = ()  # of its votes
     fixed = False  # the user set its length, so it is asked whatever it costs
     taps: tuple[int, ...] = ()  # the target's hidden states that it needs
 
@@ -28,10 +28,7 @@ class Drafter:
     def receive(
         self, sequence: SequenceState, target: Cache, logits: Logits, nodes: Sequence[int]
     ) -> None:
-        """If it has taps: the target is about to keep these pending nodes."""
-
-    def after_prefill(self, sequence: SequenceState, length: int) -> None:
-        """The target has run the first `length` tokens of a prompt."""
+        """The target is about to keep these pending nodes, of a prompt or of an answer."""
 
     def observe(self, proposal: Proposal, logits: Logits) -> None:
         """The proposal has been verified, and its sequence holds the round's tokens."""

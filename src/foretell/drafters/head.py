@@ -26,8 +26,8 @@ class HeadDraftCache(DraftCache):
     def span(self) -> int:
         return max(0, self.head.length - self.head.first - 1)
 
-    def restart(self, span: int) -> None:
-        self.head.restart(span + 1)
+    def skip(self, count: int, most_kept: int) -> None:
+        self.head.restart(count + 1)
 
     def release(self) -> None:
         self._settled = self._tokens  # the target may have kept its last token too

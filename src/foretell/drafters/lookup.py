@@ -1,9 +1,9 @@
 """Drafts with no model: suffix matches in the text so far, and recycled successors."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from foretell.core.protocols import Logits
+from foretell.core.protocols import Cache, Logits
 from foretell.core.sampling import GREEDY
 from foretell.core.sequence import SequenceState
 from foretell.core.tuning import MOST_ROWS
@@ -49,9 +49,13 @@ class LookupDrafter(Drafter):
     def forget(self) -> None:
         self._memories.clear()
 
-    def after_prefill(self, sequence: SequenceState, length: int) -> None:
-        index = self._state(sequence).index
-        index.add(sequence.tokens, range(index.size, length))
+    def receive(
+        self, sequence: SequenceState, target: Cache, logits: Logits, nodes: Sequence[int]
+    ) -> None:
+        """A prompt is indexed chunk by chunk, so that a long one never holds up a round."""
+        if target.length < sequence.prompt_length:
+            index = self._state(sequence).index
+            index.add(sequence.tokens, range(index.size, target.length + len(nodes)))
 
     def extend(self, proposal: Proposal, floor: float) -> None:
         state = self._state(proposal.sequence)

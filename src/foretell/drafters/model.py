@@ -1,15 +1,15 @@
 """Guesses from a model: a small one, some of the target's layers, or a quantized copy."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from foretell.core import tuning
 from foretell.core.budget import Budget
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Logits, Model, Ranking
 from foretell.core.sampling import GREEDY
 from foretell.core.sequence import SequenceState
-from foretell.core.tuning import MOST_ROWS
 from foretell.drafters.calibration import Source
 from foretell.drafters.draft_cache import DraftCache, Path, Window
 from foretell.drafters.drafter import Drafter
@@ -73,12 +73,23 @@ class ModelDrafter(Drafter):
     def bytes_held(self, sequence: SequenceState) -> int:
         return self.cache(sequence).nbytes if sequence in self._states else 0
 
-    def has_begun(self, sequence: SequenceState) -> bool:
-        return sequence in self._states
-
-    def has_guessed(self, sequence: SequenceState) -> bool:
-        """Whether it has expanded a node in this round."""
-        return sequence in self._states and bool(self._states[sequence].expanded)
+    def fit_window(self, sequence: SequenceState, affordable: float | None) -> DraftCache | None:
+        """Its cache, with at most so many tokens left to prefill. None if that would leave it too
+        little of the text, or if there is no memory."""
+        most = self.draft.model.context
+        if not self.fixed and not self.taps:
+            most = min(most, tuning.MOST_WINDOW)
+        count = int(most if affordable is None else min(most, max(affordable, tuning.RIDING_ROWS)))
+        least = min(tuning.LEAST_WINDOW, most // 2)
+        # A cache is made late, so that it can begin with what another request has prefilled.
+        if sequence not in self._states and count < min(least, len(sequence.tokens)):
+            return None
+        cache = self.cache(sequence)
+        if cache.lag > count or cache.span >= most:
+            if count < least:
+                return None
+            cache.skip(min(count, most // 2), most // 4)
+        return cache if cache.claim(tuning.MOST_ROWS) else None
 
     def frontier(self, proposal: Proposal, floor: float) -> list[Node]:
         """The nodes that a step could expand: a chain's end, or those likelier than `floor`."""
@@ -88,21 +99,27 @@ class ModelDrafter(Drafter):
             nodes = chain[-1:] if state.unsure.isdisjoint(chain) else []
         else:
             nodes = [node for node in proposal.nodes if node.chance > floor or not node.path]
-        room = self.draft.model.context - state.cache.span
+        has_memory = state.cache.claim(tuning.MOST_ROWS)
+        room = self.draft.model.context - state.cache.span if has_memory else 0
         return [
             node
             for node in nodes
             if node not in state.expanded
             and proposal.can_extend(node)
-            and len(node.path) < (self._gamma or MOST_ROWS)
+            and len(node.path) < (self._gamma or tuning.MOST_ROWS)
             and 0 < len(state.view.path(node)) <= room
         ]
 
-    def step(self, work: Mapping[Proposal, Sequence[Node]]) -> int:
+    def step(self, openings: Sequence[tuple[Proposal, Node]]) -> int:
         """Expands these nodes of the frontier in one pass. Returns that pass's rows."""
+        work: dict[Proposal, list[Node]] = {}
+        for proposal, node in openings:
+            work.setdefault(proposal, []).append(node)
         states = [self._state(proposal.sequence) for proposal in work]
+        # A chain is drafted as the classic recipes say, from the whole vocabulary.
+        short = not any(self._makes_chain(proposal.sequence) for proposal in work)
         planned = [
-            (state, *state.cache.step(map(state.view.path, nodes)))
+            (state, *state.cache.step(map(state.view.path, nodes), short=short))
             for state, nodes in zip(states, work.values(), strict=True)
         ]
         planned = [each for each in planned if each[1].tree]  # a path may have been run already

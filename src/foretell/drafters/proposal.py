@@ -50,11 +50,6 @@ class Node:
     def source(self) -> str:
         return max(self.votes, key=lambda source: self.votes[source][1]).name
 
-    @property
-    def unguessed(self) -> float:
-        """The chance that it is accepted, and none of its children is."""
-        return self.chance - sum(child.chance for child in self.children.values())
-
     def add_vote(self, source: Source, kind: Hashable, odds: float) -> None:
         self.votes[source] = kind, odds + _NO_ODDS
         self.odds = 0.0
@@ -74,6 +69,7 @@ class Proposal:
         self.rows: dict[Node, int] = {}  # once laid out: each verified node's row of logits
         self.reached = [self.root]  # once verified: the nodes that the output went through
         self.required: dict[Source, list[Node]] = {}  # chains verified whatever they cost
+        self.asked: set[tuple[tuple[Source, ...], Node]] = set()  # who has guessed below what
         self._room = sequence.limit - self.length - 1  # a round also emits the target's own token
 
     def can_extend(self, node: Node) -> bool:
@@ -130,6 +126,18 @@ class Proposal:
             chain.append(chain[-1].children[token])
         return chain[1:]
 
+    def required_nodes(self) -> set[Node]:
+        return {node for chain in self.required.values() for node in chain}
+
+    def best_chain(self) -> list[Node]:
+        """For a target that takes no trees."""
+        chain, required = [self.root], self.required_nodes()
+        while children := chain[-1].children:
+            sampled = chain[-1].sampled
+            best = max(children.values(), key=lambda node: (node in required, node.chance))
+            chain.append(children.get(sampled.token, best) if sampled else best)
+        return chain[1:]
+
     def lay_out(self, known: Sequence[int], chosen: Collection[Node]) -> Tree:
         """The tree for the target's pass: `known` tokens that end with the root, then its chosen
         nodes. The likeliest branch comes first, so the path to keep usually lies in place."""
@@ -149,6 +157,18 @@ class Proposal:
     def outcomes(self) -> Iterator[tuple[Node, int]]:
         """Each node that the output went through, with the token that the target put after it."""
         return zip(self.reached, self.sequence.tokens[self.length :], strict=False)
+
+    def best_guesses(self, sources: tuple[Source, ...]) -> Iterator[tuple[float, bool]]:
+        """Wherever these sources were asked and the output went: the chance that they alone gave
+        their best guess, and whether it was right."""
+        for parent, token in self.outcomes():
+            if (sources, parent) in self.asked:
+                odds = {
+                    guess: sum(node.votes[each][1] for each in sources if each in node.votes)
+                    for guess, node in parent.children.items()
+                }
+                best = max(odds, key=odds.__getitem__, default=-1)
+                yield odds.get(best, 0.0) / (1 + sum(odds.values())), best == token
 
     def learn(self) -> None:
         """Calibrates each source on the children of reached nodes, verified or not."""

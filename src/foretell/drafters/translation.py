@@ -25,7 +25,8 @@ _MOST_OPEN_BYTES = 256  # past which a tail that cannot be cut is settled whole
 _CANDIDATES = 12  # of the draft's next tokens; under noise, the draw is seldom further down
 _COMPLETIONS = 4  # of longer tokens in place of the draft's last
 _RECUT_TOKENS = 5  # of the target, at the end of a path, which a continuation may cut differently
-_LEAST_CHANCE = 0.002  # of a continuation that is worth translating
+_LEAST_CHANCE = 0.02  # of a continuation that is worth translating
+_LEAST_SAMPLED_CHANCE = 0.002  # since the noise may lift it
 _AFTER_A_WHOLE_TOKEN = 0.03  # what is left of such a continuation's chance
 _NO_MASS = 1e-9
 
@@ -154,9 +155,9 @@ class Translated:
         path, masses = node.path, self._masses
         own = masses[path[:-1]].get(node.token, 0.0) - sum(masses[path].values()) if path else 1.0
         guessed_here = own > _NO_MASS  # or it is another drafter's, or inside a longer guess
-        continuations = [
-            c for c in self._continuations(self.path(node), rows) if c[1] > _LEAST_CHANCE
-        ]
+        sampled = self._sequence.sampler.sampling.temperature
+        least = _LEAST_SAMPLED_CHANCE if sampled else _LEAST_CHANCE
+        continuations = [c for c in self._continuations(self.path(node), rows) if c[1] > least]
         unit = max(own, _NO_MASS) / (sum(chance for _, chance, _ in continuations) or 1)
         changed = {path}
         for text, chance, completes in continuations:
@@ -198,6 +199,8 @@ class Translated:
             logits, row = rows[path[:-1]]
             tokens = logits.rank([row], [Draw(forbidden=mask)], _COMPLETIONS)[0].tokens
             own, *logprobs = logits.logprobs(row, [path[-1], *tokens])
+            if own == -math.inf:  # it was not on the shortlist, so there is nothing to compare with
+                return
             for token, logprob in zip(tokens, logprobs, strict=True):
                 # The cap only keeps the number finite.
                 yield self._draft.piece(token)[len(last) :], math.exp(min(logprob - own, 30)), True

@@ -3,11 +3,15 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from foretell.core.costs import CostModel
 from foretell.core.protocols import Cache, Step
 from foretell.core.tree import Tree
 from foretell.drafters.proposal import Node, Proposal
 from foretell.engine.generation import Generation
-from foretell.engine.prices import Prices
+
+CHUNK_SECONDS = 0.5  # for one chunk of prompt; it bounds the wait of other requests, and of Ctrl-C
+CHUNK_PASSES = 3  # of one row, if that is longer, or a slow model would mostly reread its weights
+CHUNK_ROWS = range(12, 193, 12)  # multiples of the kernels' tiles
 
 
 class Scheduled(NamedTuple):
@@ -23,7 +27,7 @@ class Scheduled(NamedTuple):
         return Step(self.cache, Tree.chain(self.known), len(self.known) * self.generation.scoring)
 
 
-def build_batch(running: Mapping[Generation, Cache], prices: Prices) -> list[Scheduled]:
+def build_batch(running: Mapping[Generation, Cache], costs: CostModel) -> list[Scheduled]:
     """Chunked prefill: prompts share one chunk's worth of rows, oldest first. A generation that was
     preempted prefills its text in the same way."""
     batch = []
@@ -31,9 +35,8 @@ def build_batch(running: Mapping[Generation, Cache], prices: Prices) -> list[Sch
     for generation, cache in running.items():
         sequence = generation.sequence
         count = missing = len(sequence.tokens) - cache.length
-        generation.prefill_left = 0 if generation.decoding else missing
         if missing > 1 or not generation.decoding:
-            room = prices.prefill_rows(cache.length) if room is None else room
+            room = _chunk_rows(costs, cache.length) if room is None else room
             # A prompt that is scored leaves its last token to a round of its own.
             wanted = missing - (generation.scoring and missing > 1)
             stops = (at - cache.length for at in generation.checkpoints if at > cache.length)
@@ -44,3 +47,12 @@ def build_batch(running: Mapping[Generation, Cache], prices: Prices) -> list[Sch
             proposal = Proposal(sequence) if count == missing else None
             batch.append(Scheduled(generation, cache, known, proposal))
     return batch
+
+
+def _chunk_rows(costs: CostModel, cache_length: int) -> int:
+    if costs.most_rows < CHUNK_ROWS[0]:
+        # One row and then a few show what a pass and a row cost, before any draft is priced.
+        return CHUNK_ROWS[1] if costs.most_rows else 1
+    seconds = costs.curve(1, CHUNK_ROWS[-1], [cache_length])
+    limit = max(CHUNK_SECONDS, CHUNK_PASSES * seconds[0])
+    return max((size for size in CHUNK_ROWS if seconds[size - 1] <= limit), default=CHUNK_ROWS[0])

@@ -13,13 +13,15 @@ from functools import partial
 
 import numpy as np
 
-from foretell.core import tuning
 from foretell.core.budget import Budget
 from foretell.core.prefixes import PrefixCache, common_length
 from foretell.core.protocols import Cache, Model
 from foretell.drafters.model import ModelDrafter
 from foretell.engine.generation import Generation
 from foretell.engine.request import Request
+
+LEAST_SHARED = 24  # tokens for which a prompt waits for another's cache: about a pass's worth
+CHECKPOINT_TOKENS = 576  # between a recurrent model's saved states: three of the largest chunks
 
 
 def _draft_models(generation: Generation) -> list[ModelDrafter]:
@@ -35,7 +37,7 @@ def _likely_departures(request: Request) -> set[int]:
         *ends[:1],
         *ends[-1:],
         len(request.prompt) - 1,
-        *range(0, len(request.prompt), tuning.CHECKPOINT_TOKENS),
+        *range(0, len(request.prompt), CHECKPOINT_TOKENS),
     }
 
 
@@ -146,7 +148,7 @@ class Caches:
         for other in self._prefilling(batch):
             if other.sequence.scope == generation.sequence.scope:
                 common = common_length(np.array(tokens), np.array(other.request.prompt))
-                least = 1 if common in other.checkpoints else tuning.LEAST_SHARED
+                least = 1 if common in other.checkpoints else LEAST_SHARED
                 if common >= max(shared, self._held[other].length) + least:
                     return other, common
         return None

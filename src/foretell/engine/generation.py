@@ -8,7 +8,6 @@ from foretell.core.results import FinishReason, Part, Piece, Result, Round, Scor
 from foretell.core.sampling import GREEDY, Sampler
 from foretell.core.sequence import SequenceState
 from foretell.drafters.proposal import Proposal
-from foretell.engine.accounts import Accounts
 from foretell.engine.counters import Counters
 from foretell.engine.request import Request
 from foretell.engine.trace import trace_round
@@ -22,7 +21,6 @@ class Generation:
     def __init__(self, request: Request, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.request = request
         self.drafters = request.drafters
-        self.accounts = Accounts(request.drafters)
         self._parser = request.parser(request.stop)
         self.sequence = SequenceState(
             tokens=list(request.prompt),
@@ -39,7 +37,6 @@ class Generation:
             scope=request.scope,
         )
         self.counters = Counters()
-        self.prefill_left = len(request.prompt)  # tokens of its prompt, as the round began
         # Lengths at which other prompts depart from this one, or are likeliest to.
         self.checkpoints = {len(request.prompt)}
         self.error: Exception | None = None  # that ended it

@@ -13,7 +13,7 @@ from foretell.engine.batching import Scheduled, build_batch
 from foretell.engine.caches import Caches
 from foretell.engine.generation import Generation
 from foretell.engine.policy import Policy
-from foretell.engine.prices import Prices
+from foretell.engine.prices import Meter
 from foretell.engine.verify import walk
 
 
@@ -21,15 +21,15 @@ class Loop:
     def __init__(self, target: Model, prefixes: PrefixCache[Cache], budget: Budget) -> None:
         self.caches = Caches(target, prefixes, budget)
         self._target = target
-        self._prices = Prices()
-        self._policy = Policy(self._prices, takes_trees=target.takes_trees)
+        self._meter = Meter()
+        self._policy = Policy(takes_trees=target.takes_trees)
 
     def run_round(self, generations: Sequence[Generation]) -> None:
         """A fault in one generation's own work becomes its `error`. A fault in shared work is
         raised, and leaves every generation as it was."""
         try:
             running = self.caches.schedule(generations)
-            if batch := build_batch(running, self._prices):
+            if batch := build_batch(running, self._meter.costs):
                 self._run(batch, len(running))
         except Exception:
             self.caches.roll_back(generations)
@@ -42,9 +42,9 @@ class Loop:
         decoding = [each for each in batch if each.generation.decoding]
         drafting = {each.proposal: each.generation for each in decoding if each.proposal}
 
-        rows = sum(len(each.known) for each in batch)
-        self._prices.begin(rows, [each.cache.length for each in batch], running)
-        chosen = self._policy.draft(drafting)
+        rows, lengths = sum(len(s.known) for s in batch), [s.cache.length for s in batch]
+        drafters = {proposal: generation.drafters for proposal, generation in drafting.items()}
+        chosen = self._policy.draft(drafters, self._meter.prices(rows, lengths, running))
         for proposal, generation in drafting.items():
             if not self.caches.claim_tree(generation, len(chosen.intersection(proposal.nodes))):
                 chosen.difference_update(proposal.nodes)
@@ -52,7 +52,7 @@ class Loop:
         drafted = time.perf_counter()
         taps = {tap for s in batch for drafter in s.generation.drafters for tap in drafter.taps}
         outputs = self._target.forward([each.step(chosen) for each in batch], sorted(taps))
-        self._prices.record_pass(len(chosen), time.perf_counter() - drafted)
+        self._meter.costs.record(rows + len(chosen), lengths, time.perf_counter() - drafted)
 
         for each, logits in zip(batch, outputs, strict=True):
             try:
@@ -63,24 +63,23 @@ class Loop:
         seconds = time.perf_counter() - start
         for each in batch:
             each.generation.counters.add_time(seconds, decoding=each in decoding)
-            if each not in decoding:
-                each.generation.accounts.prefill_seconds += seconds * len(each.known) / rows
-        if len(decoding) == self._prices.rows == len(batch):
-            self._prices.record_round(len(batch) + sum(node.chance for node in chosen), seconds)
+        if len(decoding) == rows == len(batch):
+            self._meter.record_round(lengths, rows + sum(node.chance for node in chosen), seconds)
 
     def _verify(self, scheduled: Scheduled, logits: Logits) -> None:
         generation, cache, known, proposal = scheduled
-        decoding, kept = generation.decoding, list(range(len(known)))
+        sequence, decoding, kept = generation.sequence, generation.decoding, [*range(len(known))]
         if proposal:
             walk(generation, proposal, logits)
             generation.end_round(proposal, logits)
             kept += [len(known) - 1 + proposal.rows[node] for node in proposal.reached[1:]]
         elif generation.scoring:
             generation.score_prompt(cache.length, len(known), logits)
-        self._policy.share_states(generation, cache, logits, kept)
-        if not decoding:
-            self._policy.after_prefill(generation, len(known))
+        for drafter in generation.drafters:
+            drafter.receive(sequence, cache, logits, kept)
         if proposal:
-            self._policy.observe(generation, proposal, logits)
-            generation.sequence.passes += decoding
+            self._policy.observe(generation.drafters, proposal, logits)
+            sequence.passes += decoding
+        if generation.finish_reason:
+            self._meter.record_answer(len(sequence.tokens) - sequence.prompt_length)
         cache.keep(kept)
