@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import decoding, models, page, passes, quality
+from benchmarks import decoding, models, page, passes, quality, replay
 from benchmarks.page import Table
 from foretell.backends.machine import default_threads
 from foretell.backends.native.model import new_processor
@@ -39,6 +39,7 @@ SUITES: dict[str, Suite] = {
         quality.perplexity,
         quality.formats,
         quality.accuracy,
+        replay.replay,
         gpu,
     )
 }
@@ -90,6 +91,10 @@ def parse() -> argparse.Namespace:
         'A setting with "draft" in it is given the 135M',
     )
     add("--winner-only", action="store_true", help="race only a peer's fastest, plain or not")
+
+    add = parser.add_argument_group("replay").add_argument
+    add("--answers", type=Path, default=Path("answers.json"), help="recorded if it is not there")
+    add("--vary", nargs="+", default=[], help="changes to try, as in core.tuning.PAYBACK=2")
 
     add = parser.add_argument_group("output").add_argument
     add("--page", type=Path, default=Path(__file__).parents[1] / "docs/performance.md")

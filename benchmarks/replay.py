@@ -1,57 +1,80 @@
 """The drafting policy on a simulated clock, where a change of 1% shows.
 
-    python replay.py record ANSWERS.json PROMPTS.jsonl --model MODEL
-    python replay.py run ANSWERS.json
-
 The target replays its recorded greedy answers, and the draft is real. Passes advance the clock by
-what they cost on two measured machines. Only rows on the answer's path have logits, so recycling
+what they cost on each of some machines. Only rows on the answer's path have logits, so recycling
 gains less here than it really does.
 """
 
-import argparse
+import ast
 import json
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
-from engines import SMALL, TARGET
 
 import foretell
+from benchmarks import models, prompts
+from benchmarks.engines import SMALL
+from benchmarks.page import Table
+from benchmarks.worker import chat
 from foretell.backends.native.logits import NativeLogits
-from foretell.backends.native.model import new_processor
-from foretell.bench.cases import load_cases, spread
+from foretell.backends.native.model import NativeModel, new_processor
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
-from foretell.runtime.models import Models, Placement, Source
-from foretell.runtime.runtime import EngineConfig, Runtime
+from foretell.runtime.building import Target, ThreadPool
+from foretell.runtime.engine import Engine
+from foretell.runtime.sources import Source
+from foretell.settings.spec import EngineConfig, ModelSpec
 
-# Milliseconds by rows, of SmolLM2-1.7B in bf16 and of SmolLM2-135M in int8.
+Text = tuple[int, ...]
+Curve = dict[int, float]  # milliseconds by rows
+
+
+class Machine(NamedTuple):
+    target: Curve  # SmolLM2-1.7B in Q4_K_M; another model is scaled by its bytes
+    draft: Curve  # SmolLM2-135M in q4, with the Python of a step
+
+
 MACHINES = {
-    "Zen 3": (
-        {1: 100, 4: 108, 6: 138, 7: 172, 8: 183, 12: 250, 16: 345, 24: 455, 192: 3600},
-        {1: 5.5, 2: 6.3, 4: 8.5, 8: 14, 64: 80, 192: 255},
+    "2 cores, AVX2": Machine(
+        {1: 42, 2: 44, 3: 52, 4: 66, 6: 94, 8: 118, 12: 170, 192: 2150},
+        {1: 5.2, 3: 6.5, 8: 11.5, 64: 66, 192: 190},
     ),
-    "Zen 5": (
-        {1: 59, 4: 60, 8: 63, 12: 75, 13: 92, 16: 100, 24: 135, 192: 1000},
-        {1: 3.8, 4: 4.2, 8: 5.2, 64: 20, 192: 56},
+    "2 cores, AVX-512": Machine(
+        {1: 31, 4: 35, 6: 45, 8: 59, 12: 80, 192: 1085}, {1: 3.9, 4: 4.5, 8: 6.3, 64: 36, 192: 105}
+    ),
+    "16 cores": Machine(  # an estimate, in which a pass's time buys 20 rows
+        {1: 18, 12: 19, 20: 22, 32: 32, 192: 180}, {1: 2.5, 8: 2.7, 64: 7, 192: 19}
     ),
 }
-TARGET_BYTES, DRAFT_BYTES = 3.42e9, 0.143e9  # of those two; other models are scaled by theirs
+TARGET_BYTES = 1.08e9
+OUTPUT_SHARE = 0.21  # of the draft's step
+ATTENTION = {False: (0.08, 0.12), True: (0.17, 0.7)}  # see Simulated.forward
 NOISE = 0.05  # of a timing
+OPTIONS = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
 PROCESSOR = new_processor(1)
-CLOCK = SimpleNamespace(now=0.0, random=np.random.default_rng(0), machine="")
+
+
+@dataclass
+class Clock:
+    now: float = 0.0
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def read(self) -> float:
+        return self.now
 
 
 @dataclass
 class Cache:
-    tokens: tuple[int, ...] = ()
-    pending: list[tuple[int, ...]] = field(default_factory=list)  # each node's whole text
+    tokens: Text = ()
+    pending: list[Text] = field(default_factory=list)  # each node's whole text
     nbytes = 1
 
     @property
@@ -81,10 +104,12 @@ class Cache:
 class Simulated:
     """A model whose logits are a function of the text."""
 
-    best: Callable[[tuple[int, ...]], dict[int, float]]
+    best: Callable[[Text], dict[int, float]]
     vocab_size: int
     context: int
     weight_bytes: int
+    curve: Curve
+    clock: Clock
     is_draft: bool
     backend, device, takes_trees, is_recurrent, cache_bytes = "native", "cpu", True, False, 0
 
@@ -95,125 +120,119 @@ class Simulated:
         return Cache()
 
     def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> list[NativeLogits]:
-        curve = MACHINES[CLOCK.machine][self.is_draft]
-        rows = sum(len(step.tree) for step in steps)
-        scale = self.weight_bytes / (DRAFT_BYTES if self.is_draft else TARGET_BYTES)
-        milliseconds = np.interp(rows, list(curve), list(curve.values())) * scale
-        CLOCK.now += milliseconds / 1000 * CLOCK.random.lognormal(0, NOISE)
-        return [self._run(*step) for step in steps]
+        """A thousand cached tokens add a share of one row's pass, or a share to each row."""
+        (step,), (to_pass, to_row) = steps, ATTENTION[self.is_draft]
+        rows, row = len(step.tree), self._milliseconds(192) / 192
+        attention = max(to_pass * self._milliseconds(1), to_row * rows * row)
+        milliseconds = self._milliseconds(rows) + step.cache.length / 1000 * attention
+        values = self._run(step.cache, step.tree, step.scored)
+        if step.shortlist is not None:
+            panels = step.shortlist.reshape(-1, 32).any(1)
+            values[:, ~panels.repeat(32)] = -np.inf
+            milliseconds -= OUTPUT_SHARE * (1 - panels.mean()) * self._milliseconds(step.scored)
+        self.clock.now += milliseconds / 1000 * self.clock.random.lognormal(0, NOISE)
+        return [NativeLogits(PROCESSOR, values)]
 
-    def _run(self, cache: Cache, tree: Tree, scored: int) -> NativeLogits:
+    def _milliseconds(self, rows: int) -> float:
+        scale = 1 if self.is_draft else self.weight_bytes / TARGET_BYTES
+        return scale * np.interp(rows, list(self.curve), list(self.curve.values()))
+
+    def _run(self, cache: Cache, tree: Tree, scored: int) -> np.ndarray:
         for token, parent in zip(tree.tokens, tree.parents, strict=True):
             cache.pending.append((*(cache.pending[parent] if parent >= 0 else cache.tokens), token))
         values = np.full((scored, self.vocab_size), -np.inf, np.float32)
         for row, text in zip(values, cache.pending[len(cache.pending) - scored :], strict=True):
             best = self.best(text)
             row[list(best)] = list(best.values())
-        return NativeLogits(PROCESSOR, values)
+        return values
 
 
-def remembering(model: Any) -> Callable[[tuple[int, ...]], dict[int, float]]:
-    """The real model's likeliest tokens after a text, each computed once."""
-    known, prefixes = {}, PrefixCache(model.new_cache, 1 << 29)
+class Remembered(dict[int, dict[int, float]]):
+    """A real model's likeliest tokens after a text, each computed once."""
 
-    def best(text: tuple[int, ...]) -> dict[int, float]:
-        if (key := hash(text)) not in known:
-            cache = prefixes.acquire(text[:-1])
+    def __init__(self, model: NativeModel) -> None:
+        self._model, self._prefixes = model, PrefixCache(model.new_cache, 1 << 29)
+
+    def __call__(self, text: Text) -> dict[int, float]:
+        if (key := hash(text)) not in self:
+            cache = self._prefixes.acquire(text[:-1])
             tree = Tree.chain(text[cache.length :])
-            (row,) = model.forward([Step(cache, tree, 1)])[0].values
+            (row,) = self._model.forward([Step(cache, tree, 1)])[0].values
             cache.keep(range(len(tree)))
-            prefixes.release(text, cache)
-            known[key] = {int(t): float(row[t]) for t in np.argpartition(row, -48)[-48:]}
-        return known[key]
-
-    return best
+            self._prefixes.release(text, cache)
+            self[key] = {int(t): float(row[t]) for t in np.argpartition(row, -32)[-32:]}
+        return self[key]
 
 
-class Replay(Models):
-    def __init__(self, recording: dict[str, Any]) -> None:
-        self.answers, self.drafts = recording["answers"], {}
-        self.source, self._threads, self._compiled = Source.find(recording["model"]), 2, False
-        self._release_helpers = lambda: None
-        known = {
+class Replay:
+    def __init__(self, recording: dict[str, Any], threads: int) -> None:
+        self._answers, self._sizes = recording["answers"], recording["sizes"]
+        self._source = Source.find(recording["model"])
+        self._draft = Target.load(ModelSpec(SMALL, weights="q4"), ThreadPool(threads))
+        self.remembered = Remembered(self._draft.model)
+        self._known = {
             (*answer["prompt"], *answer["tokens"][:place]): {int(t): v for t, v in top.items()}
-            for answer in self.answers
+            for answer in self._answers
             for place, top in enumerate(answer["top"])
         }
-        self.target = Simulated(lambda text: known.get(text, {}), *recording["sizes"], False)
 
-    def _load(self, source: Source, placement: Placement, *arguments: Any, **options: Any) -> Any:
-        if source.name not in self.drafts:
-            real = super()._load(source, placement, *arguments, **options)
-            sizes = real.vocab_size, real.context, real.weight_bytes
-            self.drafts[source.name] = Simulated(remembering(real), *sizes, True)
-        return self.drafts[source.name]
-
-    def run(self, machine: str, draft: Any, max_tokens: int | None = None) -> list[Any]:
-        """Each answer's stats, from a runtime that starts knowing nothing."""
-        CLOCK.machine, CLOCK.random = machine, np.random.default_rng(0)
-        real, time.perf_counter = time.perf_counter, lambda: CLOCK.now
-        runtime, stats = Runtime(self, draft, None, EngineConfig(cache_bytes=0)), []
-        for answer in self.answers:
-            options = {"temperature": 0, "max_tokens": min(max_tokens or 999, len(answer["top"]))}
-            options["chat_template_kwargs"] = answer["variables"]
-            (result,) = runtime.generate([answer["messages"]], options)
-            stats.append(result.stats)
-        runtime.scheduler.close()
-        time.perf_counter = real
-        return stats
-
-
-def gains(plain: Sequence[Any], drafted: Sequence[Any]) -> str:
-    own, base = ([s.prefill_seconds + s.decode_seconds for s in each] for each in (drafted, plain))
-    decode = sum(s.decode_seconds for s in plain) / sum(s.decode_seconds for s in drafted)
-    worst = max(ours / theirs for ours, theirs in zip(own, base, strict=True))
-    return (
-        f"decode {decode:.3f}x, request {sum(base) / sum(own):.3f}x, slowest {worst - 1:+.1%}, "
-        f"{statistics.mean(s.tokens_per_pass or 1 for s in drafted):.2f} tokens a pass"
-    )
+    def seconds(self, machine: Machine, draft: Any) -> dict[str, float]:
+        """Of decoding, by task, in an engine that starts knowing nothing."""
+        clock, real, seconds = Clock(), self._draft.model, defaultdict(float)
+        sizes = real.vocab_size, real.context, real.weight_bytes
+        small = Simulated(self.remembered, *sizes, machine.draft, clock, True)
+        big = Simulated(
+            lambda t: self._known.get(t, {}), *self._sizes, machine.target, clock, False
+        )
+        with (
+            mock.patch.object(time, "perf_counter", clock.read),
+            mock.patch.object(Target, "load_draft", return_value=(small, self._draft.source)),
+            Engine(EngineConfig(threads=1, prefix_bytes=0)) as engine,
+        ):
+            model = engine.add(Target(ModelSpec(draft=draft), self._source, big, engine.pool))
+            for answer in self._answers:
+                result = model.generate(
+                    answer["messages"], OPTIONS | {"max_tokens": answer["most"]}
+                )
+                for task in ("All", answer["task"]):
+                    seconds[task] += result.stats.decode_seconds
+        return seconds
 
 
-def record(arguments: argparse.Namespace) -> None:
-    """From the end of the file, so that these are not the prompts that are benchmarked."""
-    rows = spread(load_cases(arguments.prompts, None)[::-1], arguments.limit)
-    chats = [[{"role": "user", "content": row.content}] for row in rows]
-    variables = {"enable_thinking": False}
-    options = {"temperature": 0, "top_logprobs": 6, "chat_template_kwargs": variables}
-    with foretell.load(arguments.model, draft=None) as llm:
-        results = llm.generate_many(chats, max_tokens=arguments.max_tokens, **options)
-        target, requests = llm._runtime.models.target, llm._runtime.requests
+def replay(flags: Namespace) -> Iterator[Table]:
+    """The policy on a simulated clock, with each change of --vary. Records --answers if need be."""
+    if not flags.answers.exists():
+        flags.answers.write_text(json.dumps(_record(flags)))
+    own, rows = Replay(json.loads(flags.answers.read_text()), flags.threads), []
+    for name, machine in MACHINES.items():
+        plain = own.seconds(machine, None)
+        for change in ("", *flags.vary):
+            with _changed(change):
+                drafted = own.seconds(machine, flags.draft or [SMALL, "lookup"])
+            gains = {task: f"{plain[task] / drafted[task]:.3f}x" for task in plain}
+            rows.append({"Machine": name, "Change": change} | gains)
+            yield Table("replay", rows, is_published=False, machine="a simulated clock")
+
+
+def _changed(change: str) -> AbstractContextManager[Any]:
+    """Such as `core.tuning.PAYBACK=2`."""
+    place, _, value = change.partition("=")
+    return mock.patch(f"foretell.{place}", ast.literal_eval(value)) if change else nullcontext()
+
+
+def _record(flags: Namespace) -> dict[str, Any]:
+    """From the end of each task, so that these are not the prompts that are timed."""
+    (model,), by_task = models.chosen(flags, "1.7B-Q4_K_M"), prompts.questions(flags)
+    cases = [(task, chat(by_task[task][-1 - n])) for n in range(flags.per_task) for task in by_task]
+    options = OPTIONS | {"max_tokens": flags.max_tokens, "top_logprobs": 6}
+    with foretell.load(**model.arguments, draft=None) as llm:
+        results = llm.generate_many([messages for _, messages in cases], **options)
         answers = [
-            {
-                "messages": chat,
-                "variables": variables,
-                "prompt": requests.build(chat, options).prompt,
-                "tokens": result.tokens,
-                "top": result.top_logprobs,
-            }
-            for chat, result in zip(chats, results, strict=True)
+            {"task": task, "messages": messages, "most": flags.max_tokens}
+            | {"prompt": llm._model.request(messages, options).prompt}
+            | {"tokens": result.tokens, "top": result.top_logprobs}
+            for (task, messages), result in zip(cases, results, strict=True)
         ]
+        target = llm._model.target.model
     sizes = target.vocab_size, target.context, target.weight_bytes
-    recording = {"model": arguments.model, "sizes": sizes, "answers": answers}
-    arguments.answers.write_text(json.dumps(recording))
-
-
-def run(arguments: argparse.Namespace) -> None:
-    replay = Replay(json.loads(arguments.answers.read_text()))
-    for machine in MACHINES:
-        plain = replay.run(machine, None, arguments.max_tokens)
-        for draft in (["lookup"], [arguments.draft, "lookup"]):
-            drafted = replay.run(machine, draft, arguments.max_tokens)
-            print(f"{machine}, {'+'.join(draft)}: {gains(plain, drafted)}")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["record", "run"])
-    parser.add_argument("answers", type=Path)
-    parser.add_argument("prompts", type=Path, nargs="?")
-    parser.add_argument("--model", default=TARGET)
-    parser.add_argument("--draft", default=SMALL)
-    parser.add_argument("--limit", type=int, default=16)
-    parser.add_argument("--max-tokens", type=int, default=96)
-    parsed = parser.parse_args()
-    (record if parsed.action == "record" else run)(parsed)
+    return {"model": model.arguments["model"], "sizes": sizes, "answers": answers}

@@ -28,6 +28,7 @@ WIDEST_TREE = 32  # more rows are a chunk of a prompt, of which only the last ne
 class Pass(NamedTuple):
     model: Any
     rows: int
+    shortlist: Any
     start: float
     end: float
 
@@ -40,11 +41,19 @@ def recorded(kind: type) -> Iterator[list[Pass]]:
     def timed(model: Any, steps: Sequence[Step], *rest: Any, **named: Any) -> Any:
         start, outputs = time.perf_counter(), forward(model, steps, *rest, **named)
         rows = sum(len(step.tree) for step in steps)
-        passes.append(Pass(model, rows, start, time.perf_counter()))
+        shortlist = getattr(steps[0], "shortlist", None)
+        passes.append(Pass(model, rows, shortlist, start, time.perf_counter()))
         return outputs
 
     with mock.patch.object(kind, "forward", timed):
         yield passes
+
+
+def bytes_read(model: NativeModel, shortlist: Any) -> float:
+    """Of weights. The output layer is read in panels of 32 tokens."""
+    output = model.weights.matrices[model.weights.description.head].nbytes
+    skipped = 0 if shortlist is None else 1 - shortlist.reshape(-1, 32).any(1).mean()
+    return model.weight_bytes - skipped * output
 
 
 def binary_tree(tokens: Sequence[int]) -> Tree:
@@ -107,9 +116,9 @@ class Worker:
         with recorded(NativeModel) as passes:
             self.answer([text], count)
         return [
-            {"is_draft": model is not target, "bytes": model.weight_bytes, "rows": rows}
+            {"is_draft": model is not target, "bytes": bytes_read(model, shortlist), "rows": rows}
             | {"start": start, "end": end}
-            for model, rows, start, end in passes
+            for model, rows, shortlist, start, end in passes
         ]
 
     def weight_bytes(self) -> int:
