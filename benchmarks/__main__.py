@@ -109,7 +109,8 @@ def processor(threads: int) -> str:
     name = facts.get("model name", os.uname().machine)
     if "cpu family" in facts:
         name += f" (family {facts['cpu family']}, model {facts['model']})"
-    return f"{threads} threads of {name}, with the `{new_processor(1).instruction_set}` kernels"
+    count = "1 thread" if threads == 1 else f"{threads} threads"
+    return f"{count} of {name}, with the `{new_processor(1).instruction_set}` kernels"
 
 
 def run(suite: Suite, flags: argparse.Namespace) -> None:

@@ -149,7 +149,7 @@ class Probes:
     @cached_property
     def needs_effort(self) -> bool:
         """Whether it reasons only when it is given a level of effort."""
-        efforts = ({}, {"reasoning_effort": "high"})
+        efforts: list[dict[str, Any]] = [{}, {"reasoning_effort": "high"}]
         texts = (self._render([_USER], enable_thinking=True, thinking=True, **e) for e in efforts)
         tags = self.think_tags
         return bool(tags and [t.rstrip().endswith(tags.closer) for t in texts] == [True, False])
