@@ -182,8 +182,11 @@ int main() {
       check_trees(set, format, tolerance);
     }
     for (int type = 0; type <= int(Ggml::IQ4_XS); ++type) {
+      // For its sums to fit 16 bits, Q5_K rounds uniform inputs to half as many levels as the rest.
+      Format format = ggml_type(Ggml(type)).format;
+      double tolerance = format == Format::q5k ? 2e-2 : 1e-2;
       for (int rows : {1, 5, 13}) {
-        expect(block_error(processor, Ggml(type), rows) < 1e-2, set, ggml_type(Ggml(type)).format,
+        expect(block_error(processor, Ggml(type), rows) < tolerance, set, format,
                "a file's blocks");
       }
     }
