@@ -7,6 +7,7 @@ import pytest
 
 from foretell.core.costs import CostModel
 from foretell.drafters.drafter import Drafter
+from foretell.drafters.prediction import PredictionDrafter
 
 import fakes
 from fakes import (
@@ -93,6 +94,18 @@ def test_a_slow_drafter_with_no_model_gets_only_its_share():
     slow, prompts = Slow(), [[first] for first in range(10)]
     assert sum(seconds_of_each([slow], prompts)) < 1.03 * sum(seconds_of_each([], prompts))
     assert slow.calls > 25
+
+
+def test_requests_with_no_prediction_do_not_idle_its_drafter():
+    class Slow(PredictionDrafter):
+        def extend(self, proposal, floor):
+            CLOCK.now += 0.03
+            super().extend(proposal, floor)
+
+    loop, drafters = new_loop(FakeModel()), [Slow()]
+    plain = finish(loop, new_generation(drafters, max_tokens=100))
+    predicted = new_generation(drafters, max_tokens=100, prediction=tuple(plain.tokens))
+    assert finish(loop, predicted).stats.target_passes < 10
 
 
 def test_a_useless_draft_cannot_live_on_a_good_ones_savings():

@@ -19,6 +19,10 @@ class Drafter:
     fixed = False  # the user set its length, so it is asked whatever it costs
     taps: tuple[int, ...] = ()  # the target's hidden states that it needs
 
+    def serves(self, sequence: SequenceState) -> bool:
+        """If not, it takes no part in the sequence, and is not judged by it."""
+        return True
+
     def extend(self, proposal: Proposal, floor: float) -> None:
         """Vote on some nodes' children. A guess with a chance below `floor` will not be verified.
 

@@ -1,5 +1,6 @@
 """Text that a grammar forces is a draft for nothing."""
 
+from foretell.core.sequence import SequenceState
 from foretell.core.tuning import MOST_ROWS
 from foretell.drafters.calibration import Source
 from foretell.drafters.drafter import Drafter
@@ -11,6 +12,9 @@ _AS_SURE_AS = 16  # a copy after so many matched tokens; the target may still sp
 class ForcedDrafter(Drafter):
     def __init__(self) -> None:
         self.sources = (Source("grammar"),)
+
+    def serves(self, sequence: SequenceState) -> bool:
+        return sequence.grammar is not None
 
     def extend(self, proposal: Proposal, floor: float) -> None:
         (source,), grammar = self.sources, proposal.sequence.grammar

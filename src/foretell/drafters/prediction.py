@@ -51,10 +51,11 @@ class PredictionDrafter(Drafter):
         self.sources = (Source(PREDICTION),)
         self._alignments: dict[SequenceState, _Alignment] = {}
 
+    def serves(self, sequence: SequenceState) -> bool:
+        return bool(sequence.prediction)
+
     def extend(self, proposal: Proposal, floor: float) -> None:
         sequence = proposal.sequence
-        if not sequence.prediction:
-            return
         if sequence not in self._alignments:
             self._alignments[sequence] = _Alignment(sequence.prediction)
         if self._alignments[sequence].length < proposal.length:

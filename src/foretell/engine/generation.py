@@ -20,7 +20,6 @@ class Generation:
 
     def __init__(self, request: Request, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.request = request
-        self.drafters = request.drafters
         self._parser = request.parser(request.stop)
         self.sequence = SequenceState(
             tokens=list(request.prompt),
@@ -36,6 +35,7 @@ class Generation:
             grammar=request.grammar(self._parser) if request.grammar else None,
             scope=request.scope,
         )
+        self.drafters = [each for each in request.drafters if each.serves(self.sequence)]
         self.counters = Counters()
         # Lengths at which other prompts depart from this one, or are likeliest to.
         self.checkpoints = {len(request.prompt)}

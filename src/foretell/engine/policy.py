@@ -59,7 +59,8 @@ class Policy:
 
     def draft(self, drafting: Mapping[Proposal, Sequence[Drafter]], prices: Prices) -> set[Node]:
         """Grows the proposals, and returns the nodes to verify. Each one's parent is among them."""
-        everyone = list(drafting)
+        if not (everyone := [tree for tree, drafters in drafting.items() if drafters]):
+            return set()
         floor = self._select(everyone, prices)[1]
         cheap, models = {}, {}
         for drafter in dict.fromkeys(each for own in drafting.values() for each in own):
