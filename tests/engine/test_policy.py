@@ -96,10 +96,10 @@ def test_a_slow_drafter_with_no_model_gets_only_its_share():
     assert slow.calls > 25
 
 
-def test_requests_with_no_prediction_do_not_idle_its_drafter():
+def test_a_prediction_is_used_even_where_a_pass_takes_less_than_copying_it():
     class Slow(PredictionDrafter):
         def extend(self, proposal, floor):
-            CLOCK.now += 0.03
+            CLOCK.now += 0.3
             super().extend(proposal, floor)
 
     loop, drafters = new_loop(FakeModel()), [Slow()]

@@ -16,11 +16,11 @@ class Drafter:
     """
 
     sources: tuple[Source, ...] = ()  # of its votes
-    fixed = False  # the user set its length, so it is asked whatever it costs
+    fixed = False  # the user set its length or gave its text, so it is asked whatever it costs
     taps: tuple[int, ...] = ()  # the target's hidden states that it needs
 
     def serves(self, sequence: SequenceState) -> bool:
-        """If not, it takes no part in the sequence, and is not judged by it."""
+        """If not, it takes no part in the sequence."""
         return True
 
     def extend(self, proposal: Proposal, floor: float) -> None:

@@ -10,6 +10,8 @@ _AS_SURE_AS = 16  # a copy after so many matched tokens; the target may still sp
 
 
 class ForcedDrafter(Drafter):
+    fixed = True
+
     def __init__(self) -> None:
         self.sources = (Source("grammar"),)
 
@@ -19,4 +21,4 @@ class ForcedDrafter(Drafter):
     def extend(self, proposal: Proposal, floor: float) -> None:
         (source,), grammar = self.sources, proposal.sequence.grammar
         if grammar and not any(source in node.votes for node in proposal.root.children.values()):
-            proposal.vote_for_copy(source, grammar.forced()[:MOST_ROWS], _AS_SURE_AS)
+            proposal.vote_for_copy(source, grammar.forced()[:MOST_ROWS], _AS_SURE_AS, floor)

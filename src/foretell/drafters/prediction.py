@@ -47,6 +47,8 @@ class _Alignment:
 
 
 class PredictionDrafter(Drafter):
+    fixed = True
+
     def __init__(self) -> None:
         self.sources = (Source(PREDICTION),)
         self._alignments: dict[SequenceState, _Alignment] = {}
@@ -61,7 +63,7 @@ class PredictionDrafter(Drafter):
         if self._alignments[sequence].length < proposal.length:
             end, matched = self._alignments[sequence].find(sequence)
             copied = sequence.prediction[end : end + MOST_ROWS]
-            proposal.vote_for_copy(self.sources[0], copied, matched)
+            proposal.vote_for_copy(self.sources[0], copied, matched, floor)
 
     def release(self, sequence: SequenceState) -> None:
         self._alignments.pop(sequence, None)

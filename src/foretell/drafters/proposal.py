@@ -116,14 +116,19 @@ class Proposal:
                 child.chance = node.chance * child.conditional
                 changed.append(child)
 
-    def vote_for_copy(self, source: Source, tokens: Iterable[int], matched: int) -> list[Node]:
-        """Add a chain copied from a text whose last `matched` tokens equal the sequence's."""
+    def vote_for_copy(
+        self, source: Source, tokens: Iterable[int], matched: int, floor: float = 0.0
+    ) -> list[Node]:
+        """Add a chain copied from a text whose last `matched` tokens equal the sequence's. It ends
+        once its chance is below `floor`."""
         chain = [self.root]
         for run, token in enumerate(tokens, matched):
             self.vote(chain[-1], source, [Vote(token, 0.4 * run**1.3, run.bit_length())], keep=True)
             if token not in chain[-1].children:
                 break
             chain.append(chain[-1].children[token])
+            if chain[-1].chance < floor:
+                break
         return chain[1:]
 
     def required_nodes(self) -> set[Node]:
