@@ -105,6 +105,9 @@ struct Kernels {
   void (*encode)(Format, const float* values, int inputs, int row, int rows, uint8_t* encoded);
   // Computes one panel's outputs. `scratch` holds rows * kPanel floats.
   void (*multiply)(const Product&, int panel, float* scratch);
+  // Two panels of bf16 as two streams, with twice the scratch, for up to `paired_rows` rows.
+  void (*multiply_pair)(const Product&, int first, int second, float* scratch);
+  int paired_rows;
 
   // RMSNorm if `bias` is null, and else LayerNorm.
   void (*normalize)(const float* values, const float* weights, const float* bias, int count,

@@ -74,18 +74,24 @@ void Multiplier::list_products(const std::vector<Job>& jobs, Rows out, bool add)
                            bias.empty() ? nullptr : bias.data(), to, out.stride, add,
                            processor_.prefetch});
       panels_.push_back(panels);
-      task_ends_.push_back(task_ends_.back() +
-                           int(panels ? panels->size() : matrix->panels().size()));
+      int wanted = int(panels ? panels->size() : matrix->panels().size());
+      bool paired = !panels && matrix->format == Format::bf16 && count <= kernels.paired_rows;
+      task_ends_.push_back(task_ends_.back() + (paired ? (wanted + 1) / 2 : wanted));
       to += matrix->outputs;
     }
-    processor_.reserve(size_t(count) * kPanel);
+    processor_.reserve(size_t(count) * 2 * kPanel);
   }
 }
 
 void Multiplier::multiply(int task, int thread) const {
   size_t at = std::upper_bound(task_ends_.begin(), task_ends_.end(), task) - task_ends_.begin() - 1;
-  int index = task - task_ends_[at], panel = panels_[at] ? (*panels_[at])[index] : index;
-  processor_.kernels.multiply(products_[at], panel, processor_.scratch(thread));
+  const Product& product = products_[at];
+  int index = task - task_ends_[at], second = index + task_ends_[at + 1] - task_ends_[at];
+  float* scratch = processor_.scratch(thread);
+  if (panels_[at]) return processor_.kernels.multiply(product, (*panels_[at])[index], scratch);
+  // With half as many tasks as panels, each takes a panel from each half.
+  if (second * kPanel >= product.outputs) processor_.kernels.multiply(product, index, scratch);
+  else processor_.kernels.multiply_pair(product, index, second, scratch);
 }
 
 void Multiplier::add_adapters(const Job& job, Rows in, Rows out) {

@@ -28,6 +28,37 @@ struct Pacing {
   bool into_l1;
 };
 
+#ifdef FORETELL_PANEL_STREAMS
+
+// One stream, with no branch to push sums out of 16 registers. On Zen 3, going through pages side
+// by side gains nothing; reading two panels by turns does, for up to so many rows of bf16.
+constexpr int kPairedRows = 4;
+
+class Prefetcher {
+ public:
+  static constexpr int kStep = 64;
+  static constexpr int kDistance = 1024;  // whatever was chosen: on Zen 3, further ahead is slower
+
+  Prefetcher(const Pacing& pacing, uintptr_t start) : pacing_(pacing), due_(start + kDistance) {}
+
+  template <int Bytes>
+  FORETELL_INLINE void consumed() {
+    constexpr int kLines = parts(Bytes, 64);
+    FORETELL_EACH(line, kLines) {
+      __builtin_prefetch(reinterpret_cast<const void*>(due_ + 64 * line));
+    }
+    due_ += pacing_.share(Bytes);
+  }
+
+ private:
+  const Pacing pacing_;
+  uintptr_t due_;
+};
+
+#else
+
+constexpr int kPairedRows = 0;
+
 class Prefetcher {
  public:
   static constexpr int kStep = Pacing::kStep;
@@ -57,5 +88,7 @@ class Prefetcher {
   const Pacing pacing_;
   uintptr_t due_, next_;
 };
+
+#endif
 
 }  // namespace

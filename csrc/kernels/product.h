@@ -140,6 +140,43 @@ void multiply(const Product& product, int panel, float* sums) {
   write_panel(product, panel, sums);
 }
 
+// Adds one block of each of two bf16 panels, a group of each by turns.
+template <int Rows>
+__attribute__((noinline)) void sweep_pair(const uint8_t* const (&blocks)[2], int groups,
+                                          const Bf16::Input* inputs, float* sums,
+                                          const Pacing& pacing) {
+  constexpr int kVectors = vectors_for(Rows, Bf16::kSums), kWidth = kVectors * kLanes;
+  constexpr int kLead = Bf16::kBytes * (kPanel - kWidth) / kPanel;
+  Prefetcher prefetchers[] = {{pacing, uintptr_t(blocks[0]) + kLead},
+                              {pacing, uintptr_t(blocks[1]) + kLead}};
+  for (int group = 0; group < groups; ++group) {
+    FORETELL_EACH(own, 2) {
+      for (int column = 0; column < kPanel; column += kWidth) {
+        add_groups<Bf16, Rows, kVectors>(Block<Sweep::only>{blocks[own], nullptr}, group, group + 1,
+                                         column, inputs, sums + own * Rows * kPanel,
+                                         prefetchers[own]);
+      }
+    }
+  }
+}
+
+void multiply_pair(const Product& product, int first, int second, float* sums) {
+  memset(sums, 0, sizeof(float) * 2 * product.rows * kPanel);
+  auto* inputs = reinterpret_cast<const Bf16::Input*>(product.encoded);
+  const uint8_t* blocks[] = {product.panels[first], product.panels[second]};
+  Pacing pacing(product.prefetch, 1);
+  for (int left = parts(product.inputs, kGroup); left > 0; left -= kBlockGroups) {
+    int groups = least(left, kBlockGroups);
+    with_constant<most(kPairedRows, 1)>(product.rows, [&](auto rows) {
+      sweep_pair<rows.value>(blocks, groups, inputs, sums, pacing);
+    });
+    for (auto& block : blocks) block += Bf16::block_bytes(block, groups);
+    inputs += product.rows;
+  }
+  write_panel(product, first, sums);
+  write_panel(product, second, sums + product.rows * kPanel);
+}
+
 uint32_t read(const uint8_t* bytes, size_t count, int streams, Prefetch ahead) {
   size_t span = count / streams / 256 * 256;
   auto from = [&](int stream) { return Prefetcher({ahead, 1}, uintptr_t(bytes + stream * span)); };

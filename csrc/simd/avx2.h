@@ -2,6 +2,7 @@
 #pragma once
 
 #define FORETELL_DOTS_PAIRS
+#define FORETELL_PANEL_STREAMS
 #include "simd/x86_256.h"
 
 namespace {

@@ -82,6 +82,7 @@ def trials(monkeypatch, tmp_path):
         assert seconds(*arguments) > 0
         return -(next(turns) % len(prefetch.CHOICES))
 
+    monkeypatch.setenv("FORETELL_ISA", "portable")  # avx2 holds no trial
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / name)
     monkeypatch.setattr(prefetch, "_fastest", spy)
     monkeypatch.setattr(prefetch, "_seconds_a_byte", rigged)
