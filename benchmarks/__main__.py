@@ -90,7 +90,6 @@ def parse() -> argparse.Namespace:
         help="a program like llama-server, with the flags that it always gets, and those to try. "
         'A setting with "draft" in it is given the 135M',
     )
-    add("--winner-only", action="store_true", help="race only a peer's fastest, plain or not")
 
     add = parser.add_argument_group("replay").add_argument
     add("--answers", type=Path, default=Path("answers.json"), help="recorded if it is not there")

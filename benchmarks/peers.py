@@ -77,16 +77,15 @@ def enter(
         except OSError:
             print(f"{traceback.format_exc(0)}LEFT OUT: {peer.name} cannot run with {setting}")
 
-    tried = [plain, *others] if flags.winner_only else others
-    if len(tried) < 2:
+    if len(others) < 2:
         return [plain, *others]
     print(f"Trying the settings of {peer.name}")
     cases = [rendered(case) for case in prompts.built_in(*TRIAL_TASKS)]
-    list(race(tried, cases, min(TRIAL_TOKENS, flags.max_tokens)))
-    winner, *losers = sorted(tried, key=lambda each: -each.speed)
+    list(race(others, cases, min(TRIAL_TOKENS, flags.max_tokens)))
+    winner, *losers = sorted(others, key=lambda each: -each.speed)
     for each in (winner, *losers):
         print(f"{each.speed:6.1f} tok/s: {each.name}, {each.setting}")
     for each in losers:
         each.engine.close()
     winner.answers.clear()
-    return [winner] if flags.winner_only else [plain, winner]
+    return [plain, winner]
