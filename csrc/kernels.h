@@ -108,6 +108,7 @@ struct Kernels {
   // Two panels of bf16 as two streams, with twice the scratch, for up to `paired_rows` rows.
   void (*multiply_pair)(const Product&, int first, int second, float* scratch);
   int paired_rows;
+  bool tunable;  // whether products follow their `prefetch`, or have one way of their own
 
   // RMSNorm if `bias` is null, and else LayerNorm.
   void (*normalize)(const float* values, const float* weights, const float* bias, int count,

@@ -207,6 +207,7 @@ NB_MODULE(_core, module) {
             self.prefetch = {distance, streams, into_l1};
           },
           "distance"_a, "streams"_a, "into_l1"_a, Released())
+      .def_prop_ro("is_tunable", [](const Processor& self) { return self.kernels.tunable; })
       .def("peak", &Processor::peak, Released())
       .def_prop_ro("compacts", [](const Processor& self) { return bool(self.kernels.compact); })
       .def("log_sum_exp", [](const Processor& self,

@@ -49,13 +49,16 @@ struct Bf16Input {
   }
 };
 
+// With 16 registers, the compiler spills the sums if it may interleave two steps.
+constexpr int kUnrolled = kAccumulators > 16 ? 8 : 1;
+
 // Calls `body` for each of a group's steps, which read `Bytes` each, and prefetches between them.
 template <int Steps, int Bytes, class Body>
 FORETELL_INLINE void paced(Prefetcher& prefetcher, Body body) {
-  constexpr int kRun = least(Steps, most(2, 2 * Prefetcher::kStep / Bytes));
+  constexpr int kRun = least(Steps, most(1, Prefetcher::kRunBytes / Bytes));
   _Pragma("GCC unroll 1") for (int first = 0; first < Steps; first += kRun) {
     prefetcher.consumed<kRun * Bytes>();
-    _Pragma("GCC unroll 8") for (int step = 0; step < kRun; ++step) body(first + step);
+    _Pragma("GCC unroll kUnrolled") for (int step = 0; step < kRun; ++step) body(first + step);
   }
 }
 
@@ -162,8 +165,12 @@ struct Bf16 : Sized<kGroup * kPanel * 2> {
       Floats weights[Vectors];
       FORETELL_EACH(v, Vectors) weights[v] = Floats(load<Words>(pairs + v * sizeof(Words)) << 16);
       add_outer(sums, weights, inputs, k);
+      // Both are loaded again: with 16 registers, holding either would spill a sum.
+      static constexpr uint32_t kHighHalf = 0xffff0000u;
+      const uint32_t* mask = &kHighHalf;
+      asm("" : "+r"(pairs), "+r"(mask));
       FORETELL_EACH(v, Vectors) {
-        weights[v] = Floats(load<Words>(pairs + v * sizeof(Words)) & 0xffff0000u);
+        weights[v] = Floats(load<Words>(pairs + v * sizeof(Words)) & *mask);
       }
       add_outer(sums, weights, inputs, k + 1);
 #endif

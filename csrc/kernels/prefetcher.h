@@ -36,7 +36,8 @@ constexpr int kPairedRows = 4;
 
 class Prefetcher {
  public:
-  static constexpr int kStep = 64;
+  static constexpr bool kTunable = false;
+  static constexpr int kRunBytes = 64;    // consumed at a time, where a kernel is free to choose
   static constexpr int kDistance = 1024;  // whatever was chosen: on Zen 3, further ahead is slower
 
   Prefetcher(const Pacing& pacing, uintptr_t start) : pacing_(pacing), due_(start + kDistance) {}
@@ -61,7 +62,8 @@ constexpr int kPairedRows = 0;
 
 class Prefetcher {
  public:
-  static constexpr int kStep = Pacing::kStep;
+  static constexpr bool kTunable = true;
+  static constexpr int kStep = Pacing::kStep, kRunBytes = 2 * kStep;
 
   Prefetcher(const Pacing& pacing, uintptr_t start)
       : pacing_(pacing), due_(start + pacing.distance), next_((due_ + kStep - 1) / kStep * kStep) {}

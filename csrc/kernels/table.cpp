@@ -9,10 +9,11 @@
 namespace foretell {
 
 extern constexpr Kernels FORETELL_TABLE = {
-    FORETELL_NAME, panel_bytes,   pack,        unpack,    all_finite, compact, encode,
-    multiply,      multiply_pair, kPairedRows, normalize, activate,   scale,   add,
-    rotate,        add_products,  delta_step,  write_kv,  attend,     maximum, sum_exp,
-    find_above,    bound_noisy,   read,        spin,
+    FORETELL_NAME, panel_bytes, pack,          unpack,      all_finite,           compact,
+    encode,        multiply,    multiply_pair, kPairedRows, Prefetcher::kTunable, normalize,
+    activate,      scale,       add,           rotate,      add_products,         delta_step,
+    write_kv,      attend,      maximum,       sum_exp,     find_above,           bound_noisy,
+    read,          spin,
 };
 
 }  // namespace foretell

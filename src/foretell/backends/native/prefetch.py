@@ -45,7 +45,7 @@ Matrices = Mapping[Linear, _core.Matrix]
 
 def tune(processor: _core.Processor, matrices: Matrices) -> None:
     """Sets the processor's prefetch: as remembered, or by a trial if the model is large enough."""
-    if processor.instruction_set == "avx2":  # whose kernels have one way to prefetch
+    if not processor.is_tunable:
         return
     name = f"{platform.node()}-{processor.instruction_set}-{processor.threads}"
     file = platformdirs.user_cache_path("foretell") / "prefetch" / name
