@@ -89,6 +89,7 @@ class FakeModel:
     vocab_size: int = SIZE
     context: int = 1000
     takes_trees: bool = True
+    device = "cpu"
     is_recurrent = False
     weight_bytes: int = 1
     passes: list = field(default_factory=list)  # the rows of each

@@ -261,3 +261,13 @@ def test_no_draft_is_tried_again_in_a_full_batch():
         if number == 100:
             draft.passes.clear()
     assert not draft.passes
+
+
+def test_chunks_of_prompt_do_not_make_the_rows_of_a_full_batch_look_cheap():
+    costs = CostModel()
+    trees, chunks = {1: 0.05, 4: 0.06, 6: 0.088, 8: 0.117}, {24: 0.22, 36: 0.33}
+    for rows, seconds in [*(trees | chunks).items()] * 5:
+        costs.record(rows, [50], seconds)
+    slopes = np.diff(costs.curve(6, 20, [50]))
+    assert slopes[0] > 0.01
+    assert min(slopes) == pytest.approx(slopes[0])

@@ -21,7 +21,7 @@ class Budget:
         self.limit = limit
         self._models: dict[PrefixCache[Any], Model] = {}  # other threads add to it
         self._claims: dict[int, tuple[Cache, int]] = {}  # by the cache's id, with its length
-        self._free = (0, 0, 0)  # the last reading: for which model's id, at what use, and the bytes
+        self._free = ("", 0, 0)  # the last reading: of which device, at what use, and the bytes
 
     @property
     def used(self) -> int:
@@ -50,8 +50,8 @@ class Budget:
         needed += sum(each.growth(n) for each, n in self._claims.values() if each is not cache)
         used = self.used
         # Reading the device takes a tenth of a millisecond, too long to do for every claim.
-        if self._free[:2] != (id(model), used) or needed > self._free[2]:
-            self._free = (id(model), used, model.free_memory() - _HEADROOM)
+        if self._free[:2] != (model.device, used) or needed > self._free[2]:
+            self._free = (model.device, used, model.free_memory() - _HEADROOM)
         return needed - min(self.limit - used, self._free[2])
 
     def withdraw(self, cache: Cache) -> None:

@@ -106,3 +106,6 @@ class CostModel:
         self._terms += leverage * (error / variance)
         self._covariance -= leverage[:, None] * (leverage / variance)
         self._prices = self._unit * np.maximum(self._terms, _LEAST_TERM * abs(self._terms[0]))
+        # No row is cheaper than an earlier one. Chunks of prompt, whose rows need no logits, would
+        # otherwise make guesses look cheap in a batch that already uses all the arithmetic.
+        self._prices[3:] = np.maximum.accumulate(self._prices[3:])

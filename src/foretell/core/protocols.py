@@ -122,6 +122,10 @@ class Model(Protocol):
         """How many positions it can run."""
 
     @property
+    def device(self) -> str:
+        """Models on one device share its memory."""
+
+    @property
     def weight_bytes(self) -> int:
         """What one pass reads."""
 

@@ -16,15 +16,15 @@ HIGHEST_FLOOR = 0.7  # past which it is not tried; or a full batch would pay the
 # A draft's window, in tokens.
 LEAST_WINDOW = 128  # 48 loses 2%; 192 gains on long answers what it loses on short ones
 PAYBACK = 12.0  # times over that its savings must repay a wider one; 3 loses 1%
-MOST_WINDOW = 2048  # keys and values are then a third of what a step of the 135M reads
+MOST_WINDOW = 2048  # a step of the 135M then reads half as much again; 512 and 8,192 are level
 HEAD_SHARE = 0.5  # that is the start of the text; 0 and 0.8 are within the noise
-DRAFT_CHUNK = 192  # prefilled in one round: the target's largest chunk
+DRAFT_CHUNK = 192  # prefilled in one round; 48 loses 2%
 RIDING_ROWS = 12  # of lag that a step runs along with its nodes; 3 is within the noise
 
 # The running averages in a round's prices.
 MEMORY_ROUNDS = 8.0  # for the rate of tokens; plain decoding's rate in its place loses 2%
 MEMORY_ANSWERS = 3.0  # for the length of an answer; without it one-word answers lose time (tests)
-ANSWER_TOKENS = 256.0  # that length, before any answer
+ANSWER_TOKENS = 256.0  # that length, before any answer; 64 and 1,000 are level
 
 # Trees. These bind only where rows are nearly free, so their figures are for 16 cores.
 MOST_ROWS = 96  # 8 loses 3%

@@ -24,6 +24,7 @@ from foretell.core.sampling import Floats, Ids
 
 
 class NativeHead:
+    device = "cpu"
     takes_trees = True
     is_recurrent = False
 
