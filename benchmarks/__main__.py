@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import decoding, models, page, passes, quality, replay
+from benchmarks import clients, decoding, models, page, passes, quality, replay
 from benchmarks.page import Table
 from foretell.backends.machine import default_threads
 from foretell.backends.native.model import new_processor
@@ -31,7 +31,7 @@ SUITES: dict[str, Suite] = {
         decoding.decode,
         decoding.long,
         decoding.regret,
-        decoding.batch,
+        clients.batch,
         decoding.baseline,
         decoding.scaling,
         passes.passes,

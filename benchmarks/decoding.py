@@ -42,25 +42,6 @@ def regret(flags: Namespace) -> Iterator[Table]:
         yield from _regret(flags, model, flags.draft or "auto", digits, flags.repeats or 1)
 
 
-def batch(flags: Namespace) -> Iterator[Table]:
-    """Clients that ask at once, with drafting and without."""
-    cases = prompts.waves(flags, flags.repeats or 2)
-    for model in models.chosen(flags, "1.7B-Q4_K_M", "1.7B"):
-        with ExitStack() as stack:
-            default, plain = pair = _pair(stack, model, flags.draft)
-            warm_up(pair, prompts.WARM_UP)
-            for _ in race(pair, cases, flags.max_tokens):
-                row = {
-                    "Model": f"{model.label}, {flags.clients} clients",
-                    "Default tok/s": f"{default.speed:.1f}",
-                    "Plain tok/s": f"{plain.speed:.1f}",
-                    "Over plain": f"{default.speed / plain.speed:.2f}x",
-                    "With the prompts": f"{plain.seconds / default.seconds:.2f}x",
-                    "Waves with the same texts": default.same_text(plain),
-                }
-                yield Table("batch", [row], f"{flags.max_tokens} new tokens.")
-
-
 def baseline(flags: Namespace) -> Iterator[Table]:
     """Plain and default decoding against those of the version that --baseline has."""
     if not flags.baseline:
@@ -90,7 +71,7 @@ def baseline(flags: Namespace) -> Iterator[Table]:
 def scaling(flags: Namespace) -> Iterator[Table]:
     """Speed by thread count, and the share of a request that is spent outside passes."""
     counts = sorted({flags.threads, *(1 << n for n in range(flags.threads.bit_length()))})
-    *cases, (_, (profiled,), _) = prompts.built_in("explain", "code", "summarize", "write")
+    *cases, (_, profiled, _) = prompts.built_in("explain", "code", "summarize", "write")
     for model in models.chosen(flags, "1.7B-Q4_K_M"):
         rows = []
         for threads in counts:
@@ -130,7 +111,7 @@ def _against_all(
         with model.load(draft=None) as tokenizer:
 
             def rendered(case: Case) -> Case:
-                return case._replace(tokens=tokenizer.call("render", *case.texts))
+                return case._replace(tokens=tokenizer.call("render", case.text))
 
             cases = [rendered(case) for case in cases_for(tokenizer)]
             context = max(2048, 2 * flags.max_tokens + max(len(case.tokens) for case in cases))

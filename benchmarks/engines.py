@@ -18,14 +18,14 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 class Case(NamedTuple):
     task: str
-    texts: Sequence[str]  # a user's message for each client; they all ask at once
-    tokens: Sequence[int] = ()  # the first message in the chat template, for a peer
+    text: str  # a user's message
+    tokens: Sequence[int] = ()  # that message in the chat template, for a peer
 
 
 class Answer(NamedTuple):
     output: Any  # tokens or text, which are only compared
     read: int  # tokens of prompt that no cache held
-    prefill_seconds: float  # until every client has its first token
+    prefill_seconds: float  # until the first token
     decoded: int  # tokens after that
     decode_seconds: float
     tokens_per_pass: float | None = None
@@ -74,7 +74,7 @@ class Foretell(Engine):
         return json.loads(line)
 
     def answer(self, case: Case, count: int) -> Answer:
-        return Answer(**self.call("answer", case.texts, count))
+        return Answer(**self.call("answer", case.text, count))
 
 
 class LlamaServer(Engine):

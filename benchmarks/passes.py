@@ -35,7 +35,7 @@ def step(flags: Namespace) -> Iterator[Table]:
         steps, bandwidths = [], []
         with model.load(draft=flags.draft or "auto") as engine:
             for case in prompts.built_in("explain", "code", "summarize"):
-                timeline = engine.call("passes_of", *case.texts, flags.max_tokens)
+                timeline = engine.call("passes_of", case.text, flags.max_tokens)
                 bandwidths.append(engine.call("bandwidth"))
                 steps += [
                     own | {"next": following["start"]}

@@ -77,7 +77,7 @@ def enter(
         except OSError:
             print(f"{traceback.format_exc(0)}LEFT OUT: {peer.name} cannot run with {setting}")
 
-    if len(others) < 2:
+    if len(others) <= 2:
         return [plain, *others]
     print(f"Trying the settings of {peer.name}")
     cases = [rendered(case) for case in prompts.built_in(*TRIAL_TASKS)]

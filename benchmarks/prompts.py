@@ -10,7 +10,7 @@ from foretell.bench import cases
 
 # Spec-Bench's other categories are those of MT-Bench, and count as the task "chat".
 TASKS = ("chat", "translation", "summarization", "qa", "math_reasoning", "rag")
-WARM_UP = Case("warm-up", [cases.WARM_UP])
+WARM_UP = Case("warm-up", cases.WARM_UP)
 LONG_QUESTIONS = {
     "summary": ("summarization", "Summarize the texts above in detail."),
     "briefing": ("rag", "Write a briefing on the first subject above, for someone new to it."),
@@ -34,7 +34,7 @@ def spec_bench(flags: Namespace, per_task: int) -> list[Case]:
     """Evenly spaced in each task. Tasks take turns, so a run that is stopped has some of each."""
     by_task = questions(flags)
     return [
-        Case(task, [texts[turn * len(texts) // per_task]])
+        Case(task, texts[turn * len(texts) // per_task])
         for turn in range(per_task)
         for task, texts in by_task.items()
         if turn < len(texts)
@@ -44,7 +44,7 @@ def spec_bench(flags: Namespace, per_task: int) -> list[Case]:
 def built_in(*tasks: str) -> list[Case]:
     """Short prompts of `foretell bench`."""
     texts = {row.task: row.content for row in cases.load_cases(None, None)}
-    return [Case(task, [texts[task]]) for task in tasks]
+    return [Case(task, texts[task]) for task in tasks]
 
 
 def documents(flags: Namespace, tokenizer: Foretell) -> list[Case]:
@@ -57,19 +57,19 @@ def documents(flags: Namespace, tokenizer: Foretell) -> list[Case]:
         if len(tokens) < flags.long_tokens:
             raise SystemExit(f"the texts of {task} give a document of only {len(tokens)} tokens")
         document = tokenizer.call("decode", tokens[: flags.long_tokens])
-        found.append(Case(name, [f"{document}\n\n{question}"]))
+        found.append(Case(name, f"{document}\n\n{question}"))
     return found
 
 
-def waves(flags: Namespace, count: int) -> list[Case]:
+def waves(flags: Namespace, count: int) -> list[list[str]]:
     """The shortest questions of "chat", one for each client."""
     texts = sorted(questions(flags)["chat"], key=len)[: count * flags.clients]
     if len(texts) < count * flags.clients:
         raise SystemExit(f"{len(texts)} questions are too few for {count} waves of clients")
-    return [Case("wave", texts[turn::count]) for turn in range(count)]
+    return [texts[turn::count] for turn in range(count)]
 
 
 def random_digits(count: int) -> list[Case]:
     starts = Random(0).sample(range(10**8, 10**9), count)
     request = "Write 400 random digits on one line, with no pattern and nothing else. Begin with"
-    return [Case("digits", [f"{request} {start}."]) for start in starts]
+    return [Case("digits", f"{request} {start}.") for start in starts]

@@ -69,7 +69,7 @@ def accuracy(flags: Namespace) -> Iterator[Table]:
             **{"weights": "bf16"} | model.arguments, draft=None, device="cpu"
         ) as llm:
             for case in prompts.built_in("explain", "write"):
-                prompt = llm.tokenizer.encode(f"Question: {case.texts[0]}\nAnswer:")
+                prompt = llm.tokenizer.encode(f"Question: {case.text}\nAnswer:")
                 result = llm.generate(prompt, logprobs=True, **options)
                 texts.append((prompt, result.tokens))
                 own += result.logprobs

@@ -9,7 +9,6 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from random import Random
@@ -85,36 +84,27 @@ class Worker:
     def score(self, prompt: list[int], continuation: list[int]) -> list[float]:
         return self._llm.score(prompt, continuation)
 
-    def answer(self, texts: list[str], count: int) -> dict[str, Any]:
-        """The fields of an `Answer`. Several clients go on past end tokens, to stay a batch."""
-        options = {"max_tokens": count, "temperature": 0, "ignore_eos": len(texts) > 1}
-        options["chat_template_kwargs"] = {"enable_thinking": False}
-
-        def client(text: str) -> tuple[list[float], foretell.Result]:
-            arrivals = []  # of each token
-            for piece in self._llm.stream(chat(text), **options):
-                arrivals += [time.perf_counter()] * len(piece.tokens)
-            return arrivals, piece.result
-
-        start = time.perf_counter()
-        with ThreadPoolExecutor(len(texts)) as pool:
-            arrivals, results = zip(*pool.map(client, texts), strict=True)
-        begun = max(own[0] for own in arrivals)
-        stats = [result.stats for result in results]
+    def answer(self, text: str, count: int) -> dict[str, Any]:
+        """The fields of an `Answer`."""
+        options = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
+        start, arrivals = time.perf_counter(), []  # of each token
+        for piece in self._llm.stream(chat(text), max_tokens=count, **options):
+            arrivals += [time.perf_counter()] * len(piece.tokens)
+        stats = piece.result.stats
         return {
-            "output": [result.tokens for result in results],
-            "read": sum(each.prompt_tokens - each.cached_tokens for each in stats),
-            "prefill_seconds": begun - start,
-            "decoded": sum(arrival > begun for own in arrivals for arrival in own),
-            "decode_seconds": max(own[-1] for own in arrivals) - begun,
-            "tokens_per_pass": sum(each.tokens_per_pass or 1 for each in stats) / len(stats),
+            "output": piece.result.tokens,
+            "read": stats.prompt_tokens - stats.cached_tokens,
+            "prefill_seconds": arrivals[0] - start,
+            "decoded": sum(arrival > arrivals[0] for arrival in arrivals),
+            "decode_seconds": arrivals[-1] - arrivals[0],
+            "tokens_per_pass": stats.tokens_per_pass or 1,
         }
 
     def passes_of(self, text: str, count: int) -> list[dict[str, Any]]:
         """Every pass of one answer, the target's and the draft's, in order."""
         target = self._target
         with recorded(NativeModel) as passes:
-            self.answer([text], count)
+            self.answer(text, count)
         return [
             {"is_draft": model is not target, "bytes": bytes_read(model, shortlist), "rows": rows}
             | {"start": start, "end": end}
