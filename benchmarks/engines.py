@@ -20,6 +20,7 @@ class Case(NamedTuple):
     task: str
     text: str  # a user's message
     tokens: Sequence[int] = ()  # that message in the chat template, for a peer
+    temperature: float = 0  # for Foretell alone
 
 
 class Answer(NamedTuple):
@@ -74,7 +75,7 @@ class Foretell(Engine):
         return json.loads(line)
 
     def answer(self, case: Case, count: int) -> Answer:
-        return Answer(**self.call("answer", case.text, count))
+        return Answer(**self.call("answer", case.text, count, case.temperature))
 
 
 class LlamaServer(Engine):

@@ -70,6 +70,7 @@ def waves(flags: Namespace, count: int) -> list[list[str]]:
 
 
 def random_digits(count: int) -> list[Case]:
+    """They are sampled, since a greedy model soon repeats itself."""
     starts = Random(0).sample(range(10**8, 10**9), count)
     request = "Write 400 random digits on one line, with no pattern and nothing else. Begin with"
-    return [Case("digits", f"{request} {start}.") for start in starts]
+    return [Case("digits", f"{request} {start}.", temperature=1.2) for start in starts]

@@ -84,9 +84,10 @@ class Worker:
     def score(self, prompt: list[int], continuation: list[int]) -> list[float]:
         return self._llm.score(prompt, continuation)
 
-    def answer(self, text: str, count: int) -> dict[str, Any]:
+    def answer(self, text: str, count: int, temperature: float = 0) -> dict[str, Any]:
         """The fields of an `Answer`."""
-        options = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
+        options = {"temperature": temperature, "seed": sum(text.encode())}
+        options["chat_template_kwargs"] = {"enable_thinking": False}
         start, arrivals = time.perf_counter(), []  # of each token
         for piece in self._llm.stream(chat(text), max_tokens=count, **options):
             arrivals += [time.perf_counter()] * len(piece.tokens)

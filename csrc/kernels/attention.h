@@ -60,15 +60,23 @@ struct Mix {
       }
     }
     constexpr int kStep = most(1, Lookahead::kStepBytes / (Vectors * kLanes * sizeof(Stored)));
-    for (int k = 0; k < depth; ++k) {
+    const float* own[Rows];
+    FORETELL_EACH(r, Rows) {
+      own[r] = factors + (row + r) * factor_stride;
+      asm("" : "+r"(own[r]));  // or the compiler works each address out again for every product
+    }
+    const Stored* from = stored + column;
+    size_t k = 0, count = depth, stride = width;
+    do {  // never empty, and a loop that might be makes the compiler copy the sums to the stack
       Floats run[Vectors];
-      FORETELL_EACH(v, Vectors) run[v] = widen(stored + k * width + column + v * kLanes);
-      if (k % kStep == 0) lookahead.step();
+      FORETELL_EACH(v, Vectors) run[v] = widen(from + v * kLanes);
+      if (__builtin_expect(k % kStep == 0, 0)) lookahead.step();
       FORETELL_EACH(r, Rows) {
-        Floats factor = splat(factors[(row + r) * factor_stride + k]);
+        Floats factor = splat(own[r][k]);
         FORETELL_EACH(v, Vectors) sums[r][v] = multiply_add(run[v], factor, sums[r][v]);
       }
-    }
+      from += stride;
+    } while (++k < count);
     FORETELL_EACH(r, Rows) {
       FORETELL_EACH(v, Vectors) store(corner + r * out_stride + v * kLanes, sums[r][v]);
     }
