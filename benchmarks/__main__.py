@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import clients, decoding, models, page, passes, quality, replay
+from benchmarks import clients, decoding, models, page, passes, quality, replay, restarts
 from benchmarks.page import Table
 from foretell.backends.machine import default_threads
 from foretell.backends.native.model import new_processor
@@ -30,6 +30,7 @@ SUITES: dict[str, Suite] = {
     for suite in (
         decoding.decode,
         decoding.long,
+        restarts.restart,
         decoding.regret,
         clients.batch,
         decoding.baseline,

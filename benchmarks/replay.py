@@ -93,6 +93,9 @@ class Cache:
     def checkpoint(self) -> None:
         pass
 
+    def pin(self, lengths: Sequence[int]) -> None:
+        pass
+
     def truncate(self, length: int) -> None:
         self.tokens, self.pending = self.tokens[:length], []
 
@@ -112,6 +115,7 @@ class Simulated:
     clock: Clock
     is_draft: bool
     backend, device, takes_trees, is_recurrent, cache_bytes = "native", "cpu", True, False, 0
+    is_dense = True
 
     def free_memory(self) -> int:
         return 1 << 40

@@ -101,6 +101,32 @@ class Worker:
             "tokens_per_pass": stats.tokens_per_pass or 1,
         }
 
+    def with_disk(self, messages: list[Any], tools: list[Any], count: int) -> dict[str, Any]:
+        """Times one answer, and the writing of its cache. This closes the model."""
+        from foretell.core.disk_prefixes import DiskPrefixes
+
+        spans, write = [], DiskPrefixes._write
+
+        def timed(*arguments: Any) -> None:
+            begin = time.perf_counter()
+            write(*arguments)
+            spans.append((begin, time.perf_counter()))
+
+        options = {"temperature": 0, "think": False, "logprobs": True, "max_tokens": count}
+        with mock.patch.object(DiskPrefixes, "_write", timed), self._llm as llm:
+            start, arrivals = time.perf_counter(), []
+            for piece in llm.stream(messages, tools=tools, **options):
+                arrivals.append(time.perf_counter())
+        first, last, result = arrivals[0], arrivals[-1], piece.result
+        return {
+            "prompt_tokens": result.stats.prompt_tokens,
+            "output": [result.tokens, result.logprobs],
+            "first": first - start,
+            "decoding": last - first,
+            "writing": sum(end - begin for begin, end in spans),
+            "overlap": sum(max(0, min(end, last) - max(begin, first)) for begin, end in spans),
+        }
+
     def passes_of(self, text: str, count: int) -> list[dict[str, Any]]:
         """Every pass of one answer, the target's and the draft's, in order."""
         target = self._target

@@ -1,5 +1,7 @@
 #include "cache.h"
 
+#include <algorithm>
+
 #include "checks.h"
 
 namespace foretell {
@@ -38,6 +40,12 @@ void Cache::checkpoint() {
   for (auto& state : states_) state->checkpoint(length_);
 }
 
+void Cache::pin(const std::vector<int>& lengths) {
+  for (int length : lengths) require(is_size(length), "a pinned length is out of range");
+  std::lock_guard lock(processor->mutex);
+  for (auto& state : states_) state->pins = lengths;
+}
+
 void Cache::truncate(int length) {
   std::lock_guard lock(processor->mutex);
   require(common_reusable(length) == length, "the cache cannot go back to that token");
@@ -58,6 +66,45 @@ std::vector<int> Cache::positions(const std::vector<int>& parents) const {
   std::vector<int> all;
   for (int parent : pending_with(parents)) all.push_back(parent < 0 ? length() : all[parent] + 1);
   return {all.begin() + pending_, all.end()};
+}
+
+std::vector<std::pair<int, int>> Cache::blocks(int length, int held) const {
+  require(is_size(length), "the sequence is too long");
+  std::vector<std::pair<int, int>> needed;
+  for (size_t state = 0; state < states_.size(); ++state) {
+    for (int begin : states_[state]->blocks(length)) {
+      if (std::min(begin + kPage, length) > held) needed.emplace_back(state, begin);
+    }
+  }
+  return needed;
+}
+
+std::vector<size_t> Cache::block_bytes() const {
+  std::vector<size_t> sizes;
+  for (const auto& state : states_) sizes.push_back(state->block_bytes());
+  return sizes;
+}
+
+CacheBlock Cache::block(int state, int begin) const {
+  require(size_t(state) < states_.size() && begin >= 0, "the cache has no such block");
+  const State& own = *states_[state];
+  auto memory = std::make_shared<CountedBuffer>(own.block_bytes(), own.ledger_);
+  own.copy_block(begin, length_, memory->data());
+  return {state, begin, memory};
+}
+
+void Cache::restore(int length, const std::vector<CacheBlock>& given) {
+  std::lock_guard lock(processor->mutex);
+  auto needed = blocks(length, length_);
+  auto fits = [&](const CacheBlock& block, std::pair<int, int> place) {
+    return std::pair(block.state, block.begin) == place &&
+           block.memory->ledger == states_[block.state]->ledger_;
+  };
+  require(length > length_ &&
+              std::equal(given.begin(), given.end(), needed.begin(), needed.end(), fits),
+          "these are not the blocks that the cache lacks");
+  for (const auto& [state, begin, memory] : given) states_[state]->adopt_block(begin, memory);
+  cut(length);
 }
 
 // The parents of the pending nodes, and then of the new ones.

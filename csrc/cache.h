@@ -11,6 +11,13 @@
 
 namespace foretell {
 
+// A block of a cache that can be stored by itself: the keys and values of the page that starts at
+// the position `begin`, or the recurrent state there. It depends on no later token.
+struct CacheBlock {
+  int state, begin;
+  std::shared_ptr<CountedBuffer> memory;
+};
+
 // One kind of mixer's part of a cache. The cache checks every argument and holds the lock.
 class State {
  public:
@@ -32,7 +39,18 @@ class State {
   virtual void truncate(int length) = 0;
   virtual std::unique_ptr<State> fork(int length) const = 0;
 
+  // Where the blocks begin that it needs to go on after `length` tokens.
+  virtual std::vector<int> blocks(int length) const = 0;
+  virtual size_t block_bytes() const = 0;
+  // Writes what a block holds of the `length` kept tokens, and nothing else.
+  virtual void copy_block(int begin, int length, uint8_t* out) const = 0;
+  virtual void adopt_block(int begin, std::shared_ptr<CountedBuffer>) = 0;
+
+  std::vector<int> pins;  // lengths that stay reusable once they are, whatever else must go
+
  protected:
+  friend class Cache;
+
   Ledger ledger_ = std::make_shared<std::atomic<size_t>>(0);
 };
 
@@ -56,12 +74,24 @@ class Cache {
   int reusable(int length) const;
   // Keeps the present length reusable, however far the sequence goes on.
   void checkpoint();
+  // Names the lengths that matter most, in place of any named before. A window keeps what they
+  // need, and checkpoints there are never dropped for others.
+  void pin(const std::vector<int>& lengths);
   // Drops the pending nodes and all but the first `length` tokens.
   void truncate(int length);
   // A second cache that starts with this one's first `length` tokens.
   std::unique_ptr<Cache> fork(int length) const;
   // The positions that new nodes with these parents would have.
   std::vector<int> positions(const std::vector<int>& parents) const;
+
+  // The state and the beginning of each block that it needs to go on after `length` tokens, apart
+  // from those that the first `held` tokens fill.
+  std::vector<std::pair<int, int>> blocks(int length, int held) const;
+  std::vector<size_t> block_bytes() const;  // for each state
+  // A copy, with zeros for all but kept tokens. It waits for no pass, so this cache may be in none.
+  CacheBlock block(int state, int begin) const;
+  // Goes on to `length` tokens, with the blocks that it lacks.
+  void restore(int length, const std::vector<CacheBlock>&);
 
   State& state(int index) { return *states_[index]; }
 

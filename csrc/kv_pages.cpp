@@ -17,9 +17,9 @@ constexpr int kPassPages = 4;
 int pages_for(int slots) { return round_up(slots, kPage) / kPage; }
 
 template <class Stored>
-void move_slot(const Head& head, int from, int to) {
+void copy_slot_as(const Head& head, int from, uint8_t* page, int to) {
   auto* source = reinterpret_cast<const Stored*>(head.pages[from / kPage] + head.offset);
-  auto* target = reinterpret_cast<Stored*>(head.pages[to / kPage] + head.offset);
+  auto* target = reinterpret_cast<Stored*>(page + head.offset);
   from %= kPage;
   to %= kPage;
   for (int d = 0; d < head.dim; ++d) target[d * kPage + to] = source[d * kPage + from];
@@ -29,6 +29,13 @@ void move_slot(const Head& head, int from, int to) {
     std::memcpy(target + at + to * sizeof(float), source + at + from * sizeof(float),
                 sizeof(float));
   }
+}
+
+// `page` is the one that holds the slot `to`.
+void copy_slot(const Head& head, int from, uint8_t* page, int to) {
+  if (head.format == Format::f32) copy_slot_as<float>(head, from, page, to);
+  else if (head.format == Format::f16) copy_slot_as<uint16_t>(head, from, page, to);
+  else copy_slot_as<int8_t>(head, from, page, to);
 }
 
 }  // namespace
@@ -88,11 +95,10 @@ void KVPages::keep(Processor& processor, int length, const std::vector<int>& pat
   while (in_place < count && path[in_place] == in_place) ++in_place;
   if (in_place == count) return;
   reserve(length + in_place, length + count);
-  auto move = format == Format::f32   ? move_slot<float>
-              : format == Format::f16 ? move_slot<uint16_t>
-                                      : move_slot<int8_t>;
   processor.pool.run(int(heads_.size()), [&](int index, int) {
-    for (int i = in_place; i < count; ++i) move(head(index), length + path[i], length + i);
+    for (int i = in_place; i < count; ++i) {
+      copy_slot(head(index), length + path[i], addresses_[(length + i) / kPage], length + i);
+    }
   });
 }
 
@@ -119,6 +125,7 @@ void KVPages::truncate(int length) {
   for (int page = 0; page < first_needed(length); ++page) {
     auto needs = [&](int saved) { return first_needed(saved) <= page && page < pages_for(saved); };
     if (std::any_of(checkpoints_.begin(), checkpoints_.end(), needs)) continue;
+    if (std::any_of(pins.begin(), pins.end(), needs)) continue;
     pages_[page] = nullptr;
     addresses_[page] = nullptr;
   }
@@ -130,6 +137,32 @@ std::unique_ptr<State> KVPages::fork(int length) const {
   copy->addresses_.resize(pages_for(length));
   copy->checkpoints_.clear();
   return copy;
+}
+
+std::vector<int> KVPages::blocks(int length) const {
+  std::vector<int> begins;
+  int first = window ? std::max(0, length + 1 - window) / kPage : 0;
+  for (int page = std::min(first, (length - 1) / kPage); page < pages_for(length); ++page) {
+    begins.push_back(page * kPage);
+  }
+  return begins;
+}
+
+void KVPages::copy_block(int begin, int length, uint8_t* out) const {
+  if (begin >= length || !pages_[begin / kPage]) return;
+  if (begin + kPage <= length)
+    return void(std::memcpy(out, addresses_[begin / kPage], page_bytes_));
+  for (size_t index = 0; index < heads_.size(); ++index) {
+    for (int slot = begin; slot < length; ++slot) copy_slot(head(int(index)), slot, out, slot);
+  }
+}
+
+void KVPages::adopt_block(int begin, std::shared_ptr<CountedBuffer> memory) {
+  size_t page = begin / kPage, count = std::max(pages_.size(), page + 1);
+  addresses_.resize(count);
+  pages_.resize(count);
+  addresses_[page] = memory->data();
+  pages_[page] = std::move(memory);
 }
 
 int KVPages::pages_held() const {

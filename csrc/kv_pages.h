@@ -28,6 +28,10 @@ class KVPages : public State {
   void checkpoint(int length) override;
   void truncate(int length) override;
   std::unique_ptr<State> fork(int length) const override;
+  std::vector<int> blocks(int length) const override;
+  size_t block_bytes() const override { return page_bytes_; }
+  void copy_block(int begin, int length, uint8_t* out) const override;
+  void adopt_block(int begin, std::shared_ptr<CountedBuffer>) override;
 
   const int window;
   const Format format;

@@ -301,7 +301,17 @@ NB_MODULE(_core, module) {
       .def(nb::init<Norm, Projection, float, float>(), "norm"_a, "projection"_a, "scale"_a,
            "cap"_a);
 
+  nb::class_<CacheBlock>(module, "CacheBlock").def_prop_ro("bytes", [](const CacheBlock& self) {
+    return nb::ndarray<nb::numpy, uint8_t>(self.memory->data(), {self.memory->size()});
+  });
+
   nb::class_<Cache>(module, "Cache")
+      .def_ro_static("PAGE", &kPage)
+      .def_prop_ro("block_bytes", &Cache::block_bytes)
+      .def("pin", &Cache::pin, "lengths"_a, Released())
+      .def("blocks", &Cache::blocks, "length"_a, "held"_a)
+      .def("block", &Cache::block, "state"_a, "begin"_a, Released())
+      .def("restore", &Cache::restore, "length"_a, "blocks"_a, Released())
       .def_prop_ro("length", &Cache::length)
       .def_prop_ro("pending", &Cache::pending)
       .def_prop_ro("nbytes", &Cache::bytes)

@@ -140,14 +140,15 @@ int Recurrence::reusable(int length) const {
   return later == checkpoints_.begin() ? 0 : std::prev(later)->first;
 }
 
-// With too many, the one nearest to its predecessor goes, unless it is one of the last two: a
-// chat's next turn departs near the end.
+// With too many, the one nearest to its predecessor goes, unless it is pinned or one of the last
+// two: a chat's next turn departs near the end.
 void Recurrence::checkpoint(int length) {
   if (length) checkpoints_.emplace(length, current_);
   if (checkpoints_.size() <= kMostCheckpoints) return;
   int previous = 0, nearest = 0, least_gap = length;
   for (auto at = checkpoints_.begin(); at != std::prev(checkpoints_.end(), 2);
        previous = at++->first) {
+    if (std::count(pins.begin(), pins.end(), at->first)) continue;
     if (at->first - previous < least_gap) nearest = at->first, least_gap = at->first - previous;
   }
   checkpoints_.erase(nearest);
@@ -166,6 +167,17 @@ std::unique_ptr<State> Recurrence::fork(int length) const {
   copy->pages_.clear();
   copy->truncate(length);
   return copy;
+}
+
+std::vector<int> Recurrence::blocks(int length) const { return {length}; }
+
+void Recurrence::copy_block(int begin, int length, uint8_t* out) const {
+  if (begin == length && current_) std::memcpy(out, current_->data(), block_bytes());
+}
+
+void Recurrence::adopt_block(int begin, std::shared_ptr<CountedBuffer> memory) {
+  current_ = std::move(memory);
+  length_ = begin;
 }
 
 }  // namespace foretell

@@ -52,6 +52,14 @@ def simulated_clock(request, monkeypatch):
         monkeypatch.setattr(time, "perf_counter", lambda: fakes.CLOCK.now)
 
 
+@pytest.fixture(autouse=True)
+def cache_home(tmp_path_factory, monkeypatch):
+    """No test reads or writes the user's own caches."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder
+
+
 @pytest.fixture
 def llm(target):
     with foretell.load(target, draft=None, device="cpu") as loaded:

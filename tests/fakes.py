@@ -75,6 +75,9 @@ class FakeCache:
     def checkpoint(self):
         pass
 
+    def pin(self, lengths):
+        pass
+
     def truncate(self, length):
         assert length <= self.length
         self.tokens[:], self.paths = self.tokens[:length], []
@@ -90,7 +93,7 @@ class FakeModel:
     context: int = 1000
     takes_trees: bool = True
     device = "cpu"
-    is_recurrent = False
+    is_recurrent, is_dense = False, True
     weight_bytes: int = 1
     passes: list = field(default_factory=list)  # the rows of each
     live: WeakSet = field(default_factory=WeakSet)  # its caches

@@ -181,6 +181,8 @@ def load(
     tokenizer: Any = None,
     cache_memory: int | str | None = None,
     cache: str | None = None,
+    disk_cache: Literal["prefix", "all", False] = False,
+    disk_cache_size: int | str = EngineConfig.disk_cache_size,
 ) -> LLM:
     """Load a hub id, a folder, a GGUF file, or a transformers model with its `tokenizer`."""
     spec = ModelSpec(
@@ -196,4 +198,10 @@ def load(
         tokenizer=tokenizer,
         cache=cache,
     )
-    return LLM(Engine(EngineConfig(threads=threads, cache_memory=cache_memory)).load(spec))
+    config = EngineConfig(
+        threads=threads,
+        cache_memory=cache_memory,
+        disk_cache=disk_cache,
+        disk_cache_size=disk_cache_size,
+    )
+    return LLM(Engine(config).load(spec))

@@ -24,7 +24,7 @@ def test_the_longest_shared_prefix_is_found_and_stays_for_others():
 
 
 def test_the_oldest_go_when_the_limit_is_passed():
-    prefixes = holding(5, [1, 1, 1], [2, 2], [3, 3], [4] * 6)
+    prefixes = holding(5, [1, 1, 1], [2, 2], [3, 3])
     assert [prefixes.acquire([token]).length for token in (1, 2, 3, 4)] == [0, 1, 1, 0]
 
 
@@ -47,5 +47,9 @@ def test_a_longer_turn_replaces_the_one_that_it_continues():
     assert holding(100, [1, 2], [1, 2, 3]).nbytes == 3
 
 
-def test_with_no_limit_only_the_latest_is_kept():
-    assert holding(None, [1, 1], [2] * 500).nbytes == 500
+def test_with_no_limit_all_are_kept():
+    assert holding(None, [1, 1], [2] * 500).nbytes == 502
+
+
+def test_a_sequence_too_large_for_the_limit_keeps_its_start():
+    assert holding(5, list(range(40))).acquire(list(range(40))).tokens == [0, 1, 2, 3, 4]

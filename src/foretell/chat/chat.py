@@ -1,15 +1,17 @@
 """One model's conversations: a prompt for each, and all that is needed to read the reply."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 from foretell.chat.constraints import AfterReasoning, Reasoning, answer_rule, no_call_rule
 from foretell.chat.controls import Controls
 from foretell.chat.declared import DeclaredParser, declared_think_tags, declared_triggers
 from foretell.chat.formats import HERMES, CallFormat, relatives
-from foretell.chat.messages import normalized
+from foretell.chat.messages import Turn, normalized
 from foretell.chat.parser import Expectation, ReplyParser, ThinkTags
 from foretell.chat.probes import Probes
 from foretell.chat.rendering import Renderer
@@ -24,6 +26,7 @@ from foretell.text.tokenizer import Tokenizer
 from foretell.text.vocabulary import Vocabulary
 
 _NO_CALLS = {"role": "system", "content": "No tool can be called for this reply. Answer directly."}
+_STAND_IN = "Where does a message of the user begin?"
 _WRAPPER = ("<response>", "</response>")  # Granite 3's, around an answer that follows reasoning
 
 
@@ -113,6 +116,23 @@ class Chat:
         if reasons and (answer or limit is not None):
             grammar = partial(AfterReasoning, self._reasoning(think, limit), answer)
         return Prepared(text, conversation, parser, grammar)
+
+    def starts(self, asked: Asked) -> tuple[str, str]:
+        """Two texts with which its prompt should begin: what precedes the first user's message, and
+        the turns up to the latest one. The first is made without anything that a user gave."""
+        turns, variables = normalized(self._messages(asked)), self._variables(asked)
+        variables = variables | {"add_generation_prompt": False, "continue_final_message": False}
+
+        def rendered(turns: list[Turn], variables: dict[str, Any]) -> str:
+            with suppress(ForetellError):
+                return self._renderer.render(turns, variables, asked.offer.tools)[0]
+            return ""
+
+        opening = list(takewhile(lambda turn: turn["role"] == "system", turns))
+        impersonal = {key: value for key, value in variables.items() if key != "documents"}
+        text = rendered([*opening, {"role": "user", "content": _STAND_IN}], impersonal)
+        last = max((at for at, turn in enumerate(turns, 1) if turn["role"] == "user"), default=0)
+        return text.partition(_STAND_IN)[0], rendered(turns[:last], variables) if last else ""
 
     def tokens(self, text: str, encoded: list[int]) -> list[int]:
         return self._renderer.tokens(text, encoded)

@@ -50,6 +50,7 @@ class Adapter:
         self._config = folder.read_json(_CONFIG)
         self._refuse_variants()
         tensors = Tensors(self.name, [folder.fetch("adapter_model.safetensors")])
+        self.stamp = (tensors.stamps, self._config)
         factors: dict[str, dict[str, Floats]] = {}
         self.weights: dict[str, NDArray[Any]] = {}
         for name in tensors.shapes:

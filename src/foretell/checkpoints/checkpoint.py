@@ -44,6 +44,10 @@ class Checkpoint:
         return not self.folder.commit or all(map(self.folder.holds, self._files(text_only=True)))
 
     @property
+    def stamps(self) -> list[tuple[int, ...]]:
+        return self.text_tensors.stamps
+
+    @property
     def has_head(self) -> bool:
         """Whether it holds a layer for multi-token prediction, whatever its config says."""
         return any(bare(name) == "mtp.fc.weight" for name in self.text_tensors.shapes)

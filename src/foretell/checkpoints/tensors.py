@@ -24,6 +24,12 @@ def check_finite(values: NDArray[Any], what: str) -> None:
             raise ForetellError(f"{what} holds values that are not finite")
 
 
+def stamp(file: Path) -> tuple[int, ...]:
+    """It changes whenever the file does, and takes no time to read."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
 class Tensors:
     """Safetensors files. The library checks them, but would copy each tensor that it read."""
 
@@ -32,12 +38,14 @@ class Tensors:
         self._places: dict[str, tuple[Path, int]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
+        self.stamps = []
         for file in files:
             with (
                 explained(f"{file.name} of {owner} is damaged"),
                 safe_open(file, "np") as checked,
                 file.open("rb") as raw,
             ):
+                self.stamps.append(stamp(file))
                 header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
                 for name in checked.offset_keys():
                     self._places[name] = (file, raw.tell() + header[name]["data_offsets"][0])

@@ -9,6 +9,7 @@ import typer
 from foretell import __version__
 from foretell.cli.batch import batch
 from foretell.cli.bench import bench
+from foretell.cli.cache import cache
 from foretell.cli.chat import chat
 from foretell.cli.commands import add_command
 from foretell.cli.distill import distill
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, chat, bench, batch, serve, distill, pull, models):
+for command in (run, chat, bench, batch, serve, distill, pull, models, cache):
     add_command(app, command)
 
 

@@ -26,6 +26,7 @@ from foretell.batch.survey import Survey
 from foretell.checkpoints.gguf import ollama
 from foretell.cli.flags import (
     PROMPTS_HELP,
+    DiskFlags,
     DraftFlag,
     FileFlags,
     MaxBatchFlag,
@@ -54,6 +55,7 @@ def batch(
     reading: FileFlags,
     sampling: SamplingFlags,
     spreading: RayFlags,
+    disk: DiskFlags,
     draft: DraftFlag = "auto",
     keep: Annotated[list[str] | None, Option(help="Columns to copy, such as a,b.")] = None,
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if any row failed.")] = False,
@@ -67,7 +69,7 @@ def batch(
     if output == STANDARD_INPUT or (output.suffix.lower() in _UNWRITTEN and not is_begun):
         raise ForetellError(f"the output must be a file of JSON Lines or a .csv, not {output}")
     (cluster, placed), spec = spreading.place(target), target.spec
-    load = placed.loader(draft, max_batch=max_batch, prefix_bytes=_PREFIX_BYTES)
+    load = placed.loader(draft, max_batch=max_batch, prefix_bytes=_PREFIX_BYTES, **disk.config)
 
     def start() -> Answer:
         model = load()

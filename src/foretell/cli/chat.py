@@ -11,9 +11,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from foretell.api import LLM
-from foretell.cli.flags import DisplayFlags, DraftFlag, ModelFlags, SamplingFlags
+from foretell.cli.flags import DiskFlags, DisplayFlags, DraftFlag, ModelFlags, SamplingFlags
 from foretell.cli.markdown import show_markdown
-from foretell.cli.terminal import note, note_limit, show_answer, summary
+from foretell.cli.terminal import note, note_limit, show_answer, show_prefill, summary
 from foretell.cli.transcript import Transcript
 from foretell.cli.turns import is_interactive, read_turns
 from foretell.core.errors import ContextLengthError, ForetellError
@@ -42,6 +42,7 @@ def chat(
     target: ModelFlags,
     sampling: SamplingFlags,
     display: DisplayFlags,
+    disk: DiskFlags,
     draft: DraftFlag = "auto",
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     raw: Annotated[bool, Option("--raw", help="Join the turns with no chat template.")] = False,
@@ -49,7 +50,8 @@ def chat(
     """Talk with a model. Each turn reuses the cache of the turns before it."""
     options = sampling.options()
     options["trace"] = display.trace or display.color
-    model = target.loader(draft)()
+    model = target.loader(draft, **disk.config)()
+    model.on_prefill = show_prefill
     if not raw and not model.tokenizer.has_chat_template:
         note(f"{model.name} has no chat template, so the turns are run raw")
         raw = True

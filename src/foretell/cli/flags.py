@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from typer import Option
 
@@ -88,7 +88,25 @@ class ModelFlags:
     def loader(self, draft: str, **config: Any) -> Callable[[], LoadedModel]:
         """It loads into an engine of its own, here or on a replica. `config` adds to the flags."""
         spec = replace(self.spec, draft=self.drafting.parse([draft], self.spec)[0])
-        return lambda: Engine(replace(self.config, **config)).load(spec)
+        settings = replace(self.config, **config)
+        return lambda: Engine(settings).load(spec)
+
+
+@dataclass(frozen=True)
+class DiskFlags:
+    heading: ClassVar = "Prompts on disk"
+
+    disk_cache: Annotated[
+        Literal["prefix", "all", "off"],
+        Option(help="prefix keeps system prompts and tools; all keeps conversations too."),
+    ] = "prefix"
+    disk_cache_size: Annotated[str, Option(help="For all models.")] = str(
+        EngineConfig.disk_cache_size
+    )
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return asdict(self) | ({"disk_cache": False} if self.disk_cache == "off" else {})
 
 
 @dataclass(frozen=True)

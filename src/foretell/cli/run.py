@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from foretell.api import LLM
 from foretell.cli.flags import (
+    DiskFlags,
     DisplayFlags,
     DraftFlag,
     JsonFlag,
@@ -18,7 +19,7 @@ from foretell.cli.flags import (
     PromptFlags,
     SamplingFlags,
 )
-from foretell.cli.terminal import note, note_limit, show_answer, summary
+from foretell.cli.terminal import note, note_limit, show_answer, show_prefill, summary
 from foretell.core.errors import ForetellError
 from foretell.core.results import as_dict
 from foretell.prompts.files import STANDARD_INPUT, read_text
@@ -32,6 +33,7 @@ def run(
     prompting: PromptFlags,
     sampling: SamplingFlags,
     display: DisplayFlags,
+    disk: DiskFlags,
     prompt: Annotated[str | None, Argument(help="What is piped in goes before it.")] = None,
     file: Annotated[list[Path] | None, Option(help="Add its text; - is standard input.")] = None,
     draft: DraftFlag = "auto",
@@ -54,7 +56,8 @@ def run(
     options = sampling.options()
     options.update({"logprobs": logprobs, "top_logprobs": top_logprobs})
     options["trace"] = display.trace or display.color
-    model = target.loader(draft)()
+    model = target.loader(draft, **disk.config)()
+    model.on_prefill = show_prefill
     with LLM(model) as llm:
         framed = prompting.for_tokenizer(model.tokenizer)(text)
         if as_json:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from foretell.cli.flags import DraftFlag, MaxBatchFlag, ModelFlags, RayFlags
+from foretell.cli.flags import DiskFlags, DraftFlag, MaxBatchFlag, ModelFlags, RayFlags
 from foretell.cli.terminal import log_notes, note
 from foretell.cluster.replicas import serve_replicas
 from foretell.core import checks
@@ -21,6 +21,7 @@ from foretell.settings.spec import EngineConfig
 def serve(
     target: ModelFlags,
     spreading: RayFlags,
+    disk: DiskFlags,
     draft: DraftFlag = "auto",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -32,7 +33,7 @@ def serve(
     ] = None,
     max_batch: MaxBatchFlag = EngineConfig.max_batch,
     max_queue: Annotated[int, Option(min=1, help="Running and waiting.")] = Settings.max_queue,
-    prefix_cache_mb: Annotated[int, Option(min=0, help="For each model.")] = 2048,
+    prefix_cache_mb: Annotated[int | None, Option(min=0, help="A cap for each model.")] = None,
     share: Annotated[
         bool | None, Option(help="Reuse a client's prefixes and outputs. On for loopback.")
     ] = None,
@@ -62,8 +63,13 @@ def serve(
         is_local = ipaddress.ip_address(address).is_loopback
         if not is_local and not api_key:
             note("Anyone who can reach this port can use the model; --api-key prevents that")
-        shares, kept = is_local if share is None else share, prefix_cache_mb << 20
-        load = target.loader(draft, max_batch=max_batch, prefix_bytes=kept, across_requests=shares)
+        shares, kept = (
+            is_local if share is None else share,
+            prefix_cache_mb and prefix_cache_mb << 20,
+        )
+        load = target.loader(
+            draft, max_batch=max_batch, prefix_bytes=kept, across_requests=shares, **disk.config
+        )
         name = served_model_name or target.spec.model
         defaults = Options() if think is None else Options(think=think)
         origins, inline = tuple(allow_origin or ()), reasoning == "inline"

@@ -1,6 +1,7 @@
 """Writing to a terminal. Text from models and users is never taken as markup or control codes."""
 
 import logging
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -10,8 +11,9 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from foretell.core.results import TARGET, TINTS, Piece, Result, Round, Stats
+from foretell.core.results import TARGET, TINTS, Piece, Progress, Result, Round, Stats
 
+_BAR_CELLS = 24
 _DIM = Style(dim=True)
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"
@@ -49,6 +51,15 @@ def summary(stats: Stats) -> str:
         f"{figure(stats.tokens_per_pass, '.2f')} tokens/pass, "
         f"acceptance {figure(stats.acceptance_rate, '.0%')}"
     )
+
+
+def show_prefill(progress: Progress) -> None:
+    """A bar on a terminal, which is gone once the prompt has been read."""
+    if sys.stderr.isatty():
+        filled = _BAR_CELLS * progress.done // progress.total
+        line = f"Reading [{'#' * filled:{_BAR_CELLS}}] {progress}"
+        shown = line[: shutil.get_terminal_size().columns - 1] * (progress.done < progress.total)
+        print(f"\r{shown}\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def note_limit(result: Result, context: int) -> None:

@@ -1,14 +1,22 @@
 """One memory budget for the keys and values of every target and draft, and their prefixes."""
 
 import sys
-from typing import Any
+from typing import Protocol
 
 from foretell.core.errors import UnavailableError
-from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Cache, Model
 
 DEFAULT_SHARE = 0.8  # of the memory that is free once the models are loaded
 _HEADROOM = 128 << 20  # bytes of the device's memory that are left for passes and for Python
+
+
+class Prefixes(Protocol):
+    """Caches that no running sequence needs."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def drop_oldest(self) -> None: ...
 
 
 class Budget:
@@ -19,7 +27,7 @@ class Budget:
 
     def __init__(self, limit: int = sys.maxsize) -> None:
         self.limit = limit
-        self._models: dict[PrefixCache[Any], Model] = {}  # other threads add to it
+        self._models: dict[Prefixes, Model] = {}  # other threads add to it
         self._claims: dict[int, tuple[Cache, int]] = {}  # by the cache's id, with its length
         self._free = ("", 0, 0)  # the last reading: of which device, at what use, and the bytes
 
@@ -29,10 +37,10 @@ class Budget:
         models = {id(model): model for model in list(self._models.values())}
         return sum(model.cache_bytes for model in models.values())
 
-    def add(self, model: Model, prefixes: PrefixCache[Any]) -> None:
+    def add(self, model: Model, prefixes: Prefixes) -> None:
         self._models[prefixes] = model
 
-    def remove(self, prefixes: PrefixCache[Any]) -> None:
+    def remove(self, prefixes: Prefixes) -> None:
         self._models.pop(prefixes, None)
 
     def claim(self, model: Model, cache: Cache, length: int) -> bool:

@@ -1,5 +1,6 @@
 """The prefix cache: KV caches that are reused by prompts that start the same way."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -29,13 +30,13 @@ def common_length(first: Ids, second: Ids) -> int:
 class PrefixCache(Generic[_Cache]):
     """The caches of running sequences, and up to `limit` bytes of finished ones, newest first.
 
-    With no limit it keeps only the newest, at any size. Each cache serves only its own scope,
-    and which one is evicted never depends on another scope's tokens.
+    With no limit, only the budget evicts them. Each cache serves only its own scope, and which one
+    is evicted never depends on another scope's tokens.
     """
 
     def __init__(self, new_cache: Callable[[], _Cache], limit: int | None) -> None:
         self._new_cache = new_cache
-        self._limit = limit
+        self._limit = sys.maxsize if limit is None else limit
         self._finished: list[_Entry[_Cache]] = []
         self._running: dict[int, _Entry[_Cache]] = {}  # by the cache's id
 
@@ -62,18 +63,20 @@ class PrefixCache(Generic[_Cache]):
     def release(self, tokens: Sequence[int], cache: _Cache) -> None:
         """Take back a cache from `acquire`, which now holds a prefix of `tokens`."""
         scope = self._running.pop(id(cache)).scope
-        if not cache.length or (self._limit is not None and cache.nbytes > self._limit):
+        cache.truncate(length := cache.length)
+        while length and cache.nbytes > self._limit:  # then it keeps its start
+            length = cache.reusable(length * self._limit // cache.nbytes)
+            cache = cache.fork(length) if length else cache
+        if not length:
             return
-        held = np.array(tokens[: cache.length], np.int64)
-        cache.truncate(len(held))
+        held = np.array(tokens[:length], np.int64)
         older = [
             entry
             for entry in self._finished
             if entry.scope != scope or common_length(held, entry.tokens) < len(entry.tokens)
         ]
-        most = 1 if self._limit is None else _MOST_ENTRIES
-        self._finished = [_Entry(held, cache, scope), *older][:most]
-        while self._limit is not None and self.nbytes > self._limit:
+        self._finished = [_Entry(held, cache, scope), *older][:_MOST_ENTRIES]
+        while self.nbytes > self._limit:
             self.drop_oldest()
 
     def drop_oldest(self) -> None:

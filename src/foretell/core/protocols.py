@@ -1,7 +1,7 @@
 """What the loop asks of a back end."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +46,32 @@ class Cache(Reusable, Protocol):
 
     def checkpoint(self) -> None:
         """Keep the present length reusable, however far the sequence goes on."""
+
+    def pin(self, lengths: Sequence[int]) -> None:
+        """Name the lengths that matter most, in place of any named before. A sliding window keeps
+        what they need, and checkpoints there are never dropped for others."""
+
+
+@runtime_checkable
+class Storable(Cache, Protocol):
+    """A cache made of blocks. A block has the keys and values of the page that starts at `begin`,
+    or the recurrent state there. It depends on no later token."""
+
+    PAGE: int  # tokens
+
+    @property
+    def block_bytes(self) -> list[int]:
+        """For each of its states."""
+
+    def blocks(self, length: int, held: int) -> list[tuple[int, int]]:
+        """The state and the beginning of each block that it needs to go on after `length` tokens,
+        apart from those that the first `held` tokens fill."""
+
+    def block(self, state: int, begin: int) -> Any:
+        """A copy, whose `bytes` are zeros for all but kept tokens. They may be written to."""
+
+    def restore(self, length: int, blocks: Sequence[Any]) -> None:
+        """Go on to `length` tokens, with the blocks that it lacks."""
 
 
 class Ranking(NamedTuple):
@@ -136,6 +162,10 @@ class Model(Protocol):
     @property
     def is_recurrent(self) -> bool:
         """Whether its caches can go back only to their checkpoints."""
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether they can go back to any token: no layer is recurrent, or drops keys."""
 
     @property
     def cache_bytes(self) -> int:

@@ -23,6 +23,18 @@ def ratio(top: float, bottom: float) -> float | None:
     return top / bottom if bottom else None
 
 
+class Progress(NamedTuple):
+    """Of a prompt that takes long to read, after each chunk of it."""
+
+    done: int  # tokens, with those that a cache held
+    total: int
+    seconds_left: float
+
+    def __str__(self) -> str:
+        minutes, seconds = divmod(round(self.seconds_left), 60)
+        return f"{self.done:,} of {self.total:,} tokens, {minutes}:{seconds:02} left"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     """The prompt's pass gives the first token. Passes and decode time are those after it."""

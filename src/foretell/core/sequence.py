@@ -31,6 +31,7 @@ class SequenceState:
     prediction: tuple[int, ...] = ()
     grammar: Grammar | None = None
     scope: Hashable = None  # caches and learned text are shared only where this is equal
+    instructions: int = 0  # of its first tokens, those that no user or tool gave
     passes: int = 0  # of the target, after the prompt's
 
     # The rejection rule's three sources of chance must be independent, within a round and

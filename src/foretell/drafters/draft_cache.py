@@ -1,5 +1,6 @@
 """A draft model's KV cache for one sequence, in the draft's own tokens."""
 
+import time
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from foretell.core import tuning
 from foretell.core.budget import Budget
+from foretell.core.disk_prefixes import DiskPrefixes
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Cache, Model, Step
 from foretell.core.tree import Tree
@@ -69,6 +71,18 @@ class DraftCache:
         self._window = prefixes.acquire(settled, scope)
         self._pending: dict[Path, int] = {}  # each path's place among the pending nodes
         self._shortlist: Shortlist | None = None  # of the tokens that it sees
+        self._scope = scope
+        self._disk: DiskPrefixes | None = None
+        self._stored = 0  # the length at which it is written to disk
+        self._seconds = 0.0  # of its prefill so far
+
+    def use_disk(self, disk: DiskPrefixes, instructions: int) -> None:
+        """Only the text before any gap is stored, since what follows depends on the gap."""
+        prefilled = len(self._settled) - tuning.RIDING_ROWS
+        self._disk, self._stored = disk, min(disk.allowed(instructions), prefilled)
+        tokens = self._settled[: self._model.context // 2]
+        if not self._window.gap and self.claim(0):
+            disk.restore(self._window.inner, tokens, self._scope)
 
     @property
     def lag(self) -> int:
@@ -101,9 +115,17 @@ class DraftCache:
 
     def prefill(self, count: int) -> None:
         """Run and keep the next `count` settled tokens."""
-        self._model.forward([Step(self._window.inner, Tree.chain(self._lagging(count)), 0)])
-        self._window.inner.keep(range(count))
+        inner, gap, start = self._window.inner, self._window.gap, time.perf_counter()
+        stored = min(self._stored, gap.start) if gap else self._stored
+        first = min(count, stored - inner.length) if stored > inner.length else count
+        self._model.forward([Step(inner, Tree.chain(self._lagging(first)), 0)])
+        inner.keep(range(first))
         self._checkpoint()
+        self._seconds += time.perf_counter() - start
+        if self._disk and inner.length == stored:
+            self._disk.save(inner, self._settled[:stored], self._scope, self._seconds)
+        if first < count:
+            self.prefill(count - first)
 
     def step(self, paths: Iterable[Path], *, short: bool) -> tuple[Step, list[Path]]:
         """The step that runs the lagging tokens and these paths, and each scored row's path. If

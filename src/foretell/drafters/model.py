@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from foretell.core import tuning
 from foretell.core.budget import Budget
+from foretell.core.disk_prefixes import DiskPrefixes
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Logits, Model, Ranking
 from foretell.core.sampling import GREEDY
@@ -32,6 +33,7 @@ class LoadedDraft:
     budget: Budget = field(default_factory=Budget)
     view: Callable[[SequenceState], View] = SameTokens
     taps: tuple[int, ...] = ()  # of the target, if it is a trained head
+    disk: DiskPrefixes | None = None
 
     def __post_init__(self) -> None:
         model = self.model  # a cycle through `self` would keep the weights after closing
@@ -151,7 +153,10 @@ class ModelDrafter(Drafter):
 
     def _new_cache(self, sequence: SequenceState, settled: Sequence[int]) -> DraftCache:
         draft = self.draft
-        return DraftCache(draft.model, draft.prefixes, draft.budget, settled, sequence.scope)
+        cache = DraftCache(draft.model, draft.prefixes, draft.budget, settled, sequence.scope)
+        if draft.disk:  # in another tokenizer's text, it is not known where the instructions end
+            cache.use_disk(draft.disk, sequence.instructions if draft.shares_tokens else 0)
+        return cache
 
     def _samples(self, sequence: SequenceState) -> bool:
         """Whether it samples its guesses for the ratio test. Translated ones are point masses."""

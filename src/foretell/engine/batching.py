@@ -39,7 +39,8 @@ def build_batch(running: Mapping[Generation, Cache], costs: CostModel) -> list[S
             room = _chunk_rows(costs, cache.length) if room is None else room
             # A prompt that is scored leaves its last token to a round of its own.
             wanted = missing - (generation.scoring and missing > 1)
-            stops = (at - cache.length for at in generation.checkpoints if at > cache.length)
+            places = generation.checkpoints | generation.unsaved
+            stops = (at - cache.length for at in places if at > cache.length)
             count = min(wanted, room, *stops)
             room = room - count if count == wanted else 0
         if count:
@@ -47,6 +48,13 @@ def build_batch(running: Mapping[Generation, Cache], costs: CostModel) -> list[S
             proposal = Proposal(sequence) if count == missing else None
             batch.append(Scheduled(generation, cache, known, proposal))
     return batch
+
+
+def prefill_seconds(costs: CostModel, begin: int, end: int) -> float:
+    """For the tokens between these lengths."""
+    middle = (begin + end) // 2
+    rows = max(CHUNK_ROWS[0], _chunk_rows(costs, middle))
+    return (end - begin) / rows * costs.seconds(rows, [middle])
 
 
 def _chunk_rows(costs: CostModel, cache_length: int) -> int:

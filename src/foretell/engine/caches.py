@@ -14,31 +14,18 @@ from functools import partial
 import numpy as np
 
 from foretell.core.budget import Budget
+from foretell.core.costs import CostModel
+from foretell.core.disk_prefixes import DiskPrefixes
 from foretell.core.prefixes import PrefixCache, common_length
 from foretell.core.protocols import Cache, Model
 from foretell.drafters.model import ModelDrafter
+from foretell.engine import departures
+from foretell.engine.batching import prefill_seconds
 from foretell.engine.generation import Generation
-from foretell.engine.request import Request
-
-LEAST_SHARED = 24  # tokens for which a prompt waits for another's cache: about a pass's worth
-CHECKPOINT_TOKENS = 576  # between a recurrent model's saved states: three of the largest chunks
 
 
 def _draft_models(generation: Generation) -> list[ModelDrafter]:
     return [drafter for drafter in generation.drafters if isinstance(drafter, ModelDrafter)]
-
-
-def _likely_departures(request: Request) -> set[int]:
-    """Where later prompts may leave this one: after its first message, as other chats with its
-    system prompt do; after its last, where a template rewrites the answer; before its last token,
-    as the same prompt must; and anywhere else."""
-    ends = [at for at, token in enumerate(request.prompt, 1) if token in request.ends]
-    return {
-        *ends[:1],
-        *ends[-1:],
-        len(request.prompt) - 1,
-        *range(0, len(request.prompt), CHECKPOINT_TOKENS),
-    }
 
 
 @dataclass
@@ -56,13 +43,17 @@ class Residents:
 class Caches:
     """Those of one target."""
 
-    def __init__(self, target: Model, prefixes: PrefixCache[Cache], budget: Budget) -> None:
+    def __init__(
+        self, target: Model, prefixes: PrefixCache[Cache], budget: Budget, costs: CostModel
+    ) -> None:
         budget.add(target, prefixes)
         self.prefixes = prefixes
         self.budget = budget
+        self.disk: DiskPrefixes | None = None
         self.residents = Residents()
         self.preemptions = 0  # how often a running generation has been preempted
         self._target = target
+        self._costs = costs
         self._held: dict[Generation, Cache] = {}
         self._waiting: dict[Generation, tuple[Generation, int]] = {}  # for whose first tokens
         self._restarted: set[Generation] = set()  # held ones that gave up their checkpoints
@@ -90,6 +81,15 @@ class Caches:
         length = len(generation.sequence.tokens) + nodes
         return self.budget.claim(self._target, self._held[generation], length)
 
+    def save(self, generation: Generation) -> None:
+        """Writes its cache to disk at the chosen places that it has reached."""
+        cache, sequence = self._held[generation], generation.sequence
+        for length in sorted(at for at in generation.unsaved if at <= cache.length):
+            generation.unsaved.remove(length)
+            if self.disk and length <= self.disk.allowed(sequence.instructions):
+                seconds = prefill_seconds(self._costs, 0, length)
+                self.disk.save(cache, sequence.tokens[:length], sequence.scope, seconds)
+
     def roll_back(self, batch: Sequence[Generation]) -> None:
         """Undo a round that failed before any token was emitted. No kept token is lost."""
         for generation in batch:
@@ -114,6 +114,9 @@ class Caches:
             stack.callback(self._release_cache, generation)
             for drafter in generation.drafters:
                 stack.callback(drafter.release, generation.sequence)
+            if self.disk and (cache := self._held.get(generation)):
+                generation.unsaved = {cache.length}
+                self.save(generation)
 
     def _admit(self, generation: Generation, batch: Sequence[Generation]) -> None:
         if self._still_waits(generation, batch):
@@ -127,14 +130,29 @@ class Caches:
         self._waiting.pop(generation, None)
         cache = self._held[generation] = self.prefixes.acquire(tokens, sequence.scope)
         self.residents.owners[generation] = self
+        cache.pin([*departures.landmarks(generation.request)])
         if not generation.decoding:
             generation.checkpoints.add(shared)
             if self._target.is_recurrent:
-                generation.checkpoints |= _likely_departures(generation.request)
-            generation.counters.cached_tokens = cache.length
-        if not self._claim(generation, batch):
+                generation.checkpoints |= departures.checkpoints(generation.request)
+        if not (self._claim(generation, batch) and self._restore(generation, batch)):
             self.residents.full = True
             self._release_cache(generation)
+        elif not generation.decoding:
+            generation.counters.cached_tokens = cache.length
+
+    def _restore(self, generation: Generation, batch: Sequence[Generation]) -> bool:
+        """Takes what the disk has beyond its cache, and says whether the rest still fits."""
+        if not self.disk or generation.decoding or generation in self._restarted:
+            return True
+        cache, sequence = self._held[generation], generation.sequence
+        shared = self.disk.restore(cache, generation.reusable, sequence.scope)
+        places = departures.stored(generation.request, is_dense=self._target.is_dense)
+        if shared > cache.length:  # so that the next prompt that leaves there loses nothing
+            places.add(shared)
+        allowed = self.disk.allowed(sequence.instructions)
+        generation.unsaved = {at for at in places if at <= allowed}
+        return self._claim(generation, batch)
 
     def _upcoming_prefix(
         self,
@@ -148,7 +166,7 @@ class Caches:
         for other in self._prefilling(batch):
             if other.sequence.scope == generation.sequence.scope:
                 common = common_length(np.array(tokens), np.array(other.request.prompt))
-                least = 1 if common in other.checkpoints else LEAST_SHARED
+                least = 1 if common in other.checkpoints else departures.LEAST_SHARED
                 if common >= max(shared, self._held[other].length) + least:
                     return other, common
         return None
@@ -204,6 +222,7 @@ class Caches:
         """Frees its checkpoints, which go only with the tokens after them. So it prefills again."""
         self._restarted.add(generation)
         self._held[generation].truncate(0)
+        self._held[generation].pin([])
         generation.checkpoints.clear()
         if not generation.decoding:
             generation.counters.cached_tokens = 0

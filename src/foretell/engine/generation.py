@@ -34,11 +34,13 @@ class Generation:
             prediction=request.prediction,
             grammar=request.grammar(self._parser) if request.grammar else None,
             scope=request.scope,
+            instructions=request.instructions,
         )
         self.drafters = [each for each in request.drafters if each.serves(self.sequence)]
         self.counters = Counters()
         # Lengths at which other prompts depart from this one, or are likeliest to.
         self.checkpoints = {len(request.prompt)}
+        self.unsaved: set[int] = set()  # lengths at which its cache is yet to be written to disk
         self.error: Exception | None = None  # that ended it
         self.finish_reason: FinishReason | None = None
         # From the prompt's second token on. Those that nobody wants are filled in, so that a cached

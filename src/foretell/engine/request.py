@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from foretell.core.protocols import Grammar, Parser
+from foretell.core.results import Progress
 from foretell.core.sampling import Sampling
 from foretell.core.sequence import Conversation
 from foretell.drafters.drafter import Drafter
@@ -13,6 +14,8 @@ from foretell.drafters.drafter import Drafter
 class Request:
     prompt: tuple[int, ...]
     chat: Conversation | None = None  # that the prompt was rendered from
+    instructions: int = 0  # of a chat's tokens, those before any that a user or a tool gave
+    user_end: int = 0  # and those to the end of its latest user's turn
     parser: Callable[[Sequence[str]], Parser]  # from the stop strings
     drafters: Sequence[Drafter] = ()
     max_tokens: int = 1  # at least 1, and within the context
@@ -32,3 +35,4 @@ class Request:
     grammar: Callable[[Parser], Grammar] | None = None
     decode: Callable[[str], object] | None = None  # the answer into `Result.parsed`
     scope: Hashable = None  # it shares caches only with requests that have the same
+    on_prefill: Callable[[Progress], None] | None = None  # called on the scheduler's thread

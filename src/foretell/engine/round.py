@@ -5,23 +5,27 @@ Plain decoding is a round with an empty draft, and a chunk of prefill is a chain
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from foretell.core.budget import Budget
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Cache, Logits, Model
-from foretell.engine.batching import Scheduled, build_batch
+from foretell.core.results import Progress
+from foretell.engine.batching import Scheduled, build_batch, prefill_seconds
 from foretell.engine.caches import Caches
 from foretell.engine.generation import Generation
 from foretell.engine.policy import Policy
 from foretell.engine.prices import Meter
 from foretell.engine.verify import walk
 
+_QUIET_SECONDS = 1.0  # a prompt that takes longer reports its progress
+
 
 class Loop:
     def __init__(self, target: Model, prefixes: PrefixCache[Cache], budget: Budget) -> None:
-        self.caches = Caches(target, prefixes, budget)
         self._target = target
         self._meter = Meter()
+        self.caches = Caches(target, prefixes, budget, self._meter.costs)
         self._policy = Policy(takes_trees=target.takes_trees)
 
     def run_round(self, generations: Sequence[Generation]) -> None:
@@ -57,14 +61,24 @@ class Loop:
         for each, logits in zip(batch, outputs, strict=True):
             try:
                 self._verify(each, logits)
+                self.caches.save(each.generation)
             except Exception as error:
                 each.generation.error = error
 
         seconds = time.perf_counter() - start
         for each in batch:
             each.generation.counters.add_time(seconds, decoding=each in decoding)
+            if each not in decoding:
+                self._report(each.generation, each.cache.length)
         if len(decoding) == rows == len(batch):
             self._meter.record_round(lengths, rows + sum(node.chance for node in chosen), seconds)
+
+    def _report(self, generation: Generation, done: int) -> None:
+        report, total = generation.request.on_prefill, generation.sequence.prompt_length
+        if report and generation.counters.prefill_seconds > _QUIET_SECONDS:
+            done = min(done, total)
+            with suppress(OSError):  # nobody is watching any more
+                report(Progress(done, total, prefill_seconds(self._meter.costs, done, total)))
 
     def _verify(self, scheduled: Scheduled, logits: Logits) -> None:
         generation, cache, known, proposal = scheduled

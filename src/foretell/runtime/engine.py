@@ -3,8 +3,12 @@
 import threading
 from typing import Self
 
+from foretell.backends.native.model import NativeModel
 from foretell.core import checks
 from foretell.core.budget import DEFAULT_SHARE, Budget
+from foretell.core.cache_folder import CacheFolder
+from foretell.core.disk_prefixes import DiskPrefixes
+from foretell.core.protocols import Model
 from foretell.engine.scheduler import Scheduler
 from foretell.runtime.building import Target, ThreadPool
 from foretell.runtime.loaded import LoadedModel
@@ -33,6 +37,16 @@ class Engine:
         memory = self.config.cache_memory or 1 + DEFAULT_SHARE * free
         self.budget.limit = checks.size("cache_memory", memory)
         return model
+
+    def disk_for(self, model: Model, name: str) -> DiskPrefixes | None:
+        """The torch back end has none, since its bits may depend on how a cache was filled."""
+        config = self.config
+        if not (config.disk_cache and config.across_requests and isinstance(model, NativeModel)):
+            return None
+        limit, keeps_all = checks.size("", config.disk_cache_size), config.disk_cache == "all"
+        disk = DiskPrefixes(CacheFolder(), name, model.identity, limit, keeps_all=keeps_all)
+        self.budget.add(model, disk)
+        return disk
 
     def close(self) -> None:
         self.scheduler.close()

@@ -1,6 +1,6 @@
 """A model in an engine, with its drafts: what the API, the commands and the server drive."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from foretell.chat.chat import Chat
 from foretell.core.errors import ForetellError
 from foretell.core.prefixes import PrefixCache
-from foretell.core.results import Result
+from foretell.core.results import Progress, Result
 from foretell.engine.job import Job, Listener, Notify
 from foretell.engine.request import Request
 from foretell.engine.round import Loop
@@ -37,13 +37,19 @@ class LoadedModel:
         self.name, self.tokenizer = source.name, source.tokenizer
         shared, defaults = engine.config.across_requests, source.defaults()
         chat = Chat(self.tokenizer, model.vocab_size, defaults.ends)
+        disk = engine.disk_for(model, self.name)
+        finds_turns = shared and (bool(disk) or not model.is_dense)
         self.requests = RequestBuilder(
-            self.tokenizer, model.vocab_size, context, defaults, chat, shared
+            self.tokenizer, model.vocab_size, context, defaults, chat, shared, finds_turns
         )
+        self.on_prefill: Callable[[Progress], None] | None = None  # for each later request
         prefix_bytes = engine.config.prefix_bytes if shared else 0
-        self.registry = DrafterRegistry(target, prefix_bytes, engine.budget, shared=shared)
+        self.registry = DrafterRegistry(
+            target, prefix_bytes, engine.budget, engine.disk_for, shared=shared
+        )
         self._prefixes = PrefixCache(model.new_cache, prefix_bytes)
         loop = Loop(model, self._prefixes, engine.budget)
+        loop.caches.disk = disk
         self.queue = ModelQueue(loop, self.tokenizer, model.vocab_size)
         engine.scheduler.add(self.queue)
         try:
@@ -61,7 +67,7 @@ class LoadedModel:
         parts = self.registry.resolve(options["draft"]) if "draft" in options else self.draft
         if request.rejection and sum(isinstance(part, DraftModel) for part in parts) > 1:
             raise ForetellError('verify="rejection" takes at most one draft model')
-        return replace(request, drafters=self.registry.drafters(parts))
+        return replace(request, drafters=self.registry.drafters(parts), on_prefill=self.on_prefill)
 
     def submit(
         self, requests: Iterable[Request], lead: int | None = None, notify: Notify | None = None
@@ -91,6 +97,9 @@ class LoadedModel:
     def close(self) -> None:
         """Stops its requests and leaves the engine. Its weights go with the last reference."""
         self.engine.scheduler.remove(self.queue)
+        for disk in filter(None, (self.queue.loop.caches.disk, *self.registry.disks)):
+            disk.drop_oldest()  # which waits until it is written
+            self.engine.budget.remove(disk)
         for prefixes in (self._prefixes, *self.registry.prefixes):
             self.engine.budget.remove(prefixes)
 

@@ -1,6 +1,7 @@
 """Turns draft settings into drafters, and keeps them for later requests."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from foretell.backends.native.head import NativeHead
 from foretell.backends.native.logits import NativeLogits
 from foretell.core.budget import Budget
+from foretell.core.disk_prefixes import DiskPrefixes
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model
 from foretell.drafters.copying import CopyDrafter
@@ -34,11 +36,18 @@ class DrafterRegistry:
     """Each draft model is loaded once, and stays until closing."""
 
     def __init__(
-        self, target: Target, prefix_bytes: int | None, budget: Budget, *, shared: bool
+        self,
+        target: Target,
+        prefix_bytes: int | None,
+        budget: Budget,
+        disk_for: Callable[[Model, str], DiskPrefixes | None],
+        *,
+        shared: bool,
     ) -> None:
         self._target = target
         self._prefix_bytes = prefix_bytes
         self._budget = budget
+        self._disk_for = disk_for
         self._shared = shared
         self._auto: Parts | None = None
         self._loaded: dict[DraftModel, LoadedDraft] = {}
@@ -76,6 +85,10 @@ class DrafterRegistry:
     def prefixes(self) -> list[PrefixCache[Any]]:
         return [draft.prefixes for draft in list(self._loaded.values())]
 
+    @property
+    def disks(self) -> list[DiskPrefixes | None]:
+        return [draft.disk for draft in list(self._loaded.values())]
+
     def forget_text(self) -> None:
         for members in list(self._sets.values()):
             for drafter in members:
@@ -88,6 +101,7 @@ class DrafterRegistry:
     def _with_view(self, model: Model, source: Source) -> LoadedDraft:
         size = model.weight_bytes / self._target.model.weight_bytes
         draft = LoadedDraft(model, size, self._prefix_bytes, self._budget)
+        draft.disk = self._disk_for(model, source.name)
         if isinstance(model, NativeHead):
             draft.taps = model.taps
         if not self._target.source.has_same_tokens(source):

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, cast
@@ -13,6 +14,7 @@ from foretell.chat.parser import PLAIN_TEXT
 from foretell.chat.tools import Offer
 from foretell.core import checks
 from foretell.core.errors import ContextLengthError, ForetellError
+from foretell.core.prefixes import common_length
 from foretell.core.sampling import Sampling
 from foretell.engine.request import Request
 from foretell.runtime.defaults import Defaults
@@ -38,6 +40,7 @@ class RequestBuilder:
     defaults: Defaults
     chat: Chat
     shares_caches: bool = True  # between requests
+    finds_turns: bool = False  # `instructions` and `user_end`, which take two more renderings
 
     def build(self, prompt: Prompt, options: Options, *, inline: bool = False) -> Request:
         """With `inline`, a chat's reasoning stays in its content."""
@@ -94,9 +97,13 @@ class RequestBuilder:
         if asked.messages:
             asked = replace(asked, messages=self.defaults.opened(asked.messages))
             prepared = self.chat.prepare(asked)  # the template writes any start token itself
-            encoded = self.encode("prompt", prepared.text)
+            tokens = self._chat_tokens(prepared.text)
+            starts = self.chat.starts(asked) if self.finds_turns else ("", "")
+            instructions, user_end = (self._shared(start, tokens) for start in starts)
             return Request(
-                prompt=tuple(self.chat.tokens(prepared.text, encoded)),
+                prompt=tuple(tokens),
+                instructions=instructions,
+                user_end=user_end,
                 chat=prepared.conversation,
                 ends=self.chat.ends,
                 continues_prompt=asked.continues,
@@ -122,6 +129,17 @@ class RequestBuilder:
             grammar=compiled,
             decode=decode,
         )
+
+    def _chat_tokens(self, text: str) -> list[int]:
+        return self.chat.tokens(text, self.encode("prompt", text))
+
+    def _shared(self, start: str, tokens: Sequence[int]) -> int:
+        """How many of a prompt's first tokens are also those of `start`."""
+        with suppress(ContextLengthError):
+            return (
+                common_length(np.array(self._chat_tokens(start)), np.array(tokens)) if start else 0
+            )
+        return 0
 
     def _checked(self, tokens: Sequence[object]) -> tuple[int, ...]:
         if not tokens:

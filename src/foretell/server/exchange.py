@@ -1,6 +1,7 @@
 """One request from its first byte to its last: what it holds, and its line in the log."""
 
 import logging
+import math
 import secrets
 import time
 from contextlib import ExitStack
@@ -9,12 +10,13 @@ from dataclasses import dataclass, field
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from foretell.core.results import Stats, ratio
+from foretell.core.results import Progress, Stats, ratio
 
 log = logging.getLogger("foretell")
 
 _KEY = "foretell.exchange"
 _POLLED = ("/health", "/metrics")
+_PROGRESS_SECONDS = 10  # between lines in the log
 
 
 @dataclass
@@ -24,11 +26,19 @@ class Exchange:
     status: int = 499  # as nginx logs a client that left
     stats: list[Stats] = field(default_factory=list)  # of each finished choice
     warnings: dict[str, str] = field(default_factory=dict)  # by the name of the field
+    progress: Progress | None = None  # of a prompt that takes long to read
+    _logged: float = -math.inf  # when that last was
 
     @staticmethod
     def of(request: Request) -> "Exchange":
         exchange: Exchange = request.scope[_KEY]
         return exchange
+
+    def report_prefill(self, progress: Progress) -> None:
+        self.progress = progress
+        if progress.done < progress.total and time.monotonic() > self._logged + _PROGRESS_SECONDS:
+            self._logged = time.monotonic()
+            log.info("id=%s has read %s", self.id, progress)
 
     def figures(self) -> str:
         def total(name: str) -> int:

@@ -44,7 +44,8 @@ class Serving:
         """The engine's request, kept to its client's caches."""
         request = self.model.request(prompt, options, inline=self.settings.inline_reasoning)
         sampling = body.windowed(request.sampling, self.model.requests.context)
-        return replace(request, sampling=sampling, scope=(request.scope, self.scope))
+        scope, report = (request.scope, self.scope), self.exchange.report_prefill
+        return replace(request, sampling=sampling, scope=scope, on_prefill=report)
 
     @property
     def counter(self) -> RequestBuilder:

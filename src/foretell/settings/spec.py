@@ -1,7 +1,7 @@
 """What to load, and the engine that it is loaded into."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from foretell.core import checks
 from foretell.core.errors import ForetellError
@@ -45,10 +45,15 @@ class EngineConfig:
     threads: Annotated[int | None, Setting("One for each core by default.", 1, 1024)] = None
     cache_memory: Annotated[str | int | None, Setting("For keys and values, such as 4GB.")] = None
     max_batch: int = 16  # requests in one pass
-    prefix_bytes: int | None = None  # of finished sequences, for each model; None keeps the latest
+    prefix_bytes: int | None = None  # of finished sequences, for each model, besides the budget
     across_requests: bool = True  # reuse prefixes and earlier outputs
+    disk_cache: Literal["prefix", "all", False] = False  # what of a prompt outlasts the process
+    disk_cache_size: str | int = "10GB"
 
     def __post_init__(self) -> None:
         check_fields(self)
         if self.cache_memory is not None:
             checks.size("cache_memory", self.cache_memory)
+        if self.disk_cache not in ("prefix", "all", False):
+            raise checks.refusal("disk_cache", '"prefix", "all" or False', self.disk_cache)
+        checks.size("disk_cache_size", self.disk_cache_size)

@@ -26,7 +26,7 @@ from foretell.core.sampling import Floats, Ids
 class NativeHead:
     device = "cpu"
     takes_trees = True
-    is_recurrent = False
+    is_recurrent, is_dense = False, True
 
     def __init__(
         self, checkpoint: Checkpoint | GgufCheckpoint, target: NativeModel, format: str | None

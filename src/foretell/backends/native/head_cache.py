@@ -100,6 +100,9 @@ class NativeHeadCache:
     def checkpoint(self) -> None:
         """Every state is kept."""
 
+    def pin(self, lengths: Sequence[int]) -> None:
+        pass
+
     def truncate(self, length: int) -> None:
         """The last state becomes unread, since another token may follow it."""
         self.first, self._target = min(self.first, length), None

@@ -21,6 +21,7 @@ from foretell.backends.native.formats import (
     report_widened,
     stored_format,
 )
+from foretell.backends.native.identity import identity
 from foretell.backends.native.logits import NativeLogits
 from foretell.backends.native.prefetch import tune
 from foretell.backends.native.weights import Weights, shared_table
@@ -49,8 +50,9 @@ class NativeModel:
     takes_trees = True
 
     def __init__(
-        self, weights: Weights, layers: Sequence[int], terms: Mapping[str, LowRank]
+        self, weights: Weights, layers: Sequence[int], terms: Mapping[str, LowRank], files: object
     ) -> None:
+        """`files` changes whenever those that it was read from do."""
         self.assembly = assembly = Assembly(weights, layers, terms)
         self.weights = weights
         self.vocab_size = weights.description.head.outputs
@@ -59,6 +61,9 @@ class NativeModel:
         self._decoder = assembly.decoder
         self._terms = terms
         self.is_recurrent = len(weights.description.attentions) < len(weights.description.layers)
+        has_window = any(each.window for each in weights.description.attentions)
+        self.is_dense = not (self.is_recurrent or has_window)
+        self._made_from = (files, layers)
 
     @staticmethod
     def load(
@@ -92,13 +97,20 @@ class NativeModel:
             packed = changes if merge else changes._replace(terms={})
             weights = Weights(name, description, source, parts, processor, formats, packed, cache)
             tune(processor, weights.matrices)
-            return NativeModel(weights, kept, {} if merge else changes.terms)
+            files = (checkpoint.stamps, adapter and adapter.stamp, merge)
+            return NativeModel(weights, kept, {} if merge else changes.terms, files)
 
     def sharing_weights(self, layers: LayerChoice, adapter: Adapter | None) -> "NativeModel":
         """A model over the same memory. An adapter's low-rank terms replace this model's."""
         name, description = self.weights.name, self.weights.description
         terms = _changes(name, description, adapter).terms or self._terms
-        return NativeModel(self.weights, _kept(name, description, layers), terms)
+        files = (self._made_from, adapter and adapter.stamp)
+        return NativeModel(self.weights, _kept(name, description, layers), terms, files)
+
+    @property
+    def identity(self) -> str:
+        """Models for which it is equal give the same bits."""
+        return identity(self.weights, self._made_from)
 
     @property
     def cache_bytes(self) -> int:

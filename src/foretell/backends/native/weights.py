@@ -84,7 +84,7 @@ class Weights:
         self.processor = processor
         held = {formats[part] for part in parts if isinstance(part, Linear) and not part.precise}
         self.cache_format = cache or ("f32" if held <= {"f32"} else "f16")
-        self._formats = formats
+        self.formats = formats
         self._compact: bool | None = None  # whether bf16 is held in 12 bits, once that is known
         self.matrices: dict[Linear, _core.Matrix] = {}
         self.vectors: dict[Norm | Vector, Floats] = {}
@@ -135,7 +135,7 @@ class Weights:
 
     def _load_table(self, table: Table, source: WeightSource, changes: Changes) -> None:
         head = self.description.head
-        shared = shared_table(self.description, source, self._formats) == table
+        shared = shared_table(self.description, source, self.formats) == table
         changed = head.name in changes.terms or head.name in changes.weights
         if shared and self.matrices[head].unpacks and not changed:
             self._tables[table] = self.matrices[head]
@@ -156,5 +156,5 @@ class Weights:
 
     def _format(self, part: Linear | Table, changes: Changes) -> str:
         """Floats that an adapter brings cannot be put in a file's own type."""
-        format = self._formats[part]
+        format = self.formats[part]
         return "bf16" if part.name in changes.weights and format.isupper() else format

@@ -110,6 +110,9 @@ class TorchCache:
     def checkpoint(self) -> None:
         """Nothing is ever dropped."""
 
+    def pin(self, lengths: Sequence[int]) -> None:
+        pass
+
     def truncate(self, length: int) -> None:
         self.length, self.parents = length, []
 

@@ -86,6 +86,10 @@ class TorchModel:
         pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + pooled
 
+    @property
+    def is_dense(self) -> bool:
+        return not self.is_recurrent
+
     def new_cache(self) -> Cache:
         return StateCache(self._usage) if self.is_recurrent else TorchCache(self._usage)
 

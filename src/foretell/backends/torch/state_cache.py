@@ -50,6 +50,7 @@ class StateCache:
         self.length = 0
         self._kept = _Snapshot()
         self._checkpoints: dict[int, _Snapshot] = {}  # by length
+        self._pins: set[int] = set()
         self._pending: list[int] = []
         self._ahead: Any = None  # the state after the pending nodes
 
@@ -98,10 +99,13 @@ class StateCache:
         return max((at for at in (self.length, *self._checkpoints) if at <= length), default=0)
 
     def checkpoint(self) -> None:
-        """The first and the latest are kept: a system prompt ends at one, a chat at another."""
+        """With too many, the earliest that is not pinned goes."""
         self._checkpoints[self.length] = self._kept
         if len(self._checkpoints) > _MOST_CHECKPOINTS:
-            del self._checkpoints[sorted(self._checkpoints)[1]]
+            del self._checkpoints[min(self._checkpoints.keys() - self._pins, default=self.length)]
+
+    def pin(self, lengths: Sequence[int]) -> None:
+        self._pins = set(lengths)
 
     def truncate(self, length: int) -> None:
         if length != self.length:

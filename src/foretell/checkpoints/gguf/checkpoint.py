@@ -10,6 +10,7 @@ from foretell.checkpoints.gguf import file
 from foretell.checkpoints.gguf.configs import Config, Fields, config_of
 from foretell.checkpoints.gguf.ollama import Modelfile
 from foretell.checkpoints.gguf.tokens import Tokens
+from foretell.checkpoints.tensors import stamp
 from foretell.core.errors import ForetellError, explained
 
 _SAMPLING = {
@@ -48,6 +49,8 @@ class GgufCheckpoint:
         self.name = name
         self.paths = paths
         self.modelfile = modelfile
+        with explained(f"cannot read {name}"):
+            self.stamps = list(map(stamp, paths))
         self.metadata, self.tensors = file.read(paths[0])
         for path in paths[1:]:
             self.tensors |= file.read(path)[1]
