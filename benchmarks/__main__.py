@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import clients, decoding, models, page, passes, quality, replay, restarts
+from benchmarks import clients, decoding, models, page, passes, quality, replay, restarts, starts
 from benchmarks.page import Table
 from foretell.backends.machine import default_threads
 from foretell.backends.native.model import new_processor
@@ -30,6 +30,7 @@ SUITES: dict[str, Suite] = {
     for suite in (
         decoding.decode,
         decoding.long,
+        starts.start,
         restarts.restart,
         decoding.regret,
         clients.batch,
@@ -66,6 +67,7 @@ def parse() -> argparse.Namespace:
     add("--draft", help="in place of the default drafters")
     add("--lookup", action="store_true", help="race lookup alone as well")
     add("--baseline", metavar="PYTHON", help="one that has another version of Foretell installed")
+    add("--pythons", nargs="+", default=[], help="more environments of this version, for start")
     add("--threads", type=int, default=default_threads())
 
     add = parser.add_argument_group("how much").add_argument

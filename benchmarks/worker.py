@@ -116,8 +116,8 @@ class Worker:
         with mock.patch.object(DiskPrefixes, "_write", timed), self._llm as llm:
             start, arrivals = time.perf_counter(), []
             for piece in llm.stream(messages, tools=tools, **options):
-                arrivals.append(time.perf_counter())
-        first, last, result = arrivals[0], arrivals[-1], piece.result
+                arrivals.append((time.perf_counter(), piece.result))
+        (first, _), (last, result) = arrivals[0], arrivals[-1]
         return {
             "prompt_tokens": result.stats.prompt_tokens,
             "output": [result.tokens, result.logprobs],

@@ -4,7 +4,6 @@ import asyncio
 import re
 import shlex
 import shutil
-import sys
 import tomllib
 from pathlib import Path
 
@@ -71,11 +70,9 @@ def test_example(language, code, command, start, monkeypatch):
     assert language == "sh"
     # A server ends once it has started, and Ray's part, which test_ray.py runs, is done here.
     monkeypatch.setattr(uvicorn.Server, "main_loop", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr("foretell.cli.serve.serve_replicas", lambda _, build, *rest: build())
     monkeypatch.setattr(
-        sys.modules["foretell.cli.serve"], "serve_replicas", lambda _, build, *rest: build()
-    )
-    monkeypatch.setattr(
-        sys.modules["foretell.cli.batch"], "answer_on_cluster", lambda _, begin, rows: begin()(rows)
+        "foretell.cli.batch.answer_on_cluster", lambda _, begin, rows: begin()(rows)
     )
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"

@@ -1,11 +1,13 @@
 """Speculative decoding for open language models: the same text, several times faster."""
 
-from importlib.metadata import version as _version
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from foretell.api import LLM, load
-from foretell.core.errors import AnswerError, ForetellError
-from foretell.core.results import Piece, Result, Stats
-from foretell.settings.drafts import DraftModel, Lookup
+if TYPE_CHECKING:
+    from foretell.api import LLM, load
+    from foretell.core.errors import AnswerError, ForetellError
+    from foretell.core.results import Piece, Result, Stats
+    from foretell.settings.drafts import DraftModel, Lookup
 
 __all__ = [
     "LLM",
@@ -18,4 +20,18 @@ __all__ = [
     "Stats",
     "load",
 ]
-__version__ = _version("foretell")
+
+
+def __getattr__(name: str) -> Any:
+    """Names are imported when first used, so that a command pays only for what it needs."""
+    if name == "__version__":
+        return import_module("importlib.metadata").version("foretell")
+    if name in __all__:
+        for module in ("core.errors", "core.results", "settings.drafts", "api"):
+            if value := getattr(import_module(f"foretell.{module}"), name, None):
+                return value
+    raise AttributeError(f"module 'foretell' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

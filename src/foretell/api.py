@@ -43,7 +43,7 @@ class LLM:
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer."""
-        return self._model.tokenizer.inner
+        return self._model.tokenizer.as_transformers()
 
     @property
     def max_context(self) -> int:

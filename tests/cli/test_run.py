@@ -138,6 +138,14 @@ def test_reasoning_goes_dimmed_to_standard_error(capsys, monkeypatch):
     assert capsys.readouterr() == ("yes\n", "\x1b[2mhm\x1b[0m\n\n")
 
 
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_slow_prompt_shows_its_progress_on_a_terminal(command, target, monkeypatch, is_terminal):
+    monkeypatch.setattr("foretell.engine.round._QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    ran = command("run", "a" * 400, "-m", target, "--raw", "--max-tokens", 1)
+    assert (" of 401 tokens, 0:0" in ran.err, "Reading" in ran.out) == (is_terminal, False)
+
+
 def test_help_begins_with_the_everyday_flags(command):
     out = command("run", "-h").out
     marks = ["Everyday options:", "--model", "--max-tokens", "Drafting:", "--gamma", "Sampling:"]

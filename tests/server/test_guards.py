@@ -200,6 +200,14 @@ def test_each_request_has_a_line_in_the_log_without_its_text(start, caplog):
     assert "secret" not in caplog.text
 
 
+def test_a_slow_prompt_logs_its_progress(start, caplog, monkeypatch):
+    monkeypatch.setattr("foretell.engine.round._QUIET_SECONDS", 0)
+    url = start().url
+    caplog.set_level("INFO", "foretell")
+    fetch(url, {"prompt": "a" * 400, "max_tokens": 1})
+    assert " of 401 tokens, 0:0" in caplog.text
+
+
 def test_metrics_count_tokens(start):
     url = start().url
     fetch(url, ENDLESS | {"max_tokens": 7})

@@ -30,7 +30,7 @@ def test_the_class_follows_the_models_name_as_in_autotokenizer(folder):
     """DeepSeek's distills declare a class that would rewrite their tokenizer."""
     tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     source = Source.find(Folder("deepseek-ai/DeepSeek-R1-Distill-Llama-8B", folder, None))
-    assert source.origin.config.name_or_path == source.name
+    assert source.origin.reference_config.name_or_path == source.name
     assert round_trip(source) == "[user]one two 日本[assistant]"
 
 

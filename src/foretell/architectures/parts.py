@@ -40,7 +40,7 @@ class UnimplementedError(Exception):
 class Parts:
     """Parts of the whole model or, from `of_layer`, of one layer."""
 
-    config: Any  # of transformers
+    config: Any  # a ModelConfig
     wanted_context: int | None = None  # the user's, if there is one
     norm_offset: float = 0.0
     epsilon_field: str = "rms_norm_eps"
@@ -53,7 +53,7 @@ class Parts:
         return replace(self, prefix=f"{self.prefix}.{module}") if module else self
 
     def of_layer(self, index: int) -> "Parts":
-        config = self.config.per_layer_config[index]
+        config = self.config.of_layer(index)
         return replace(self.within(f"{self.stack}.{index}"), config=config, index=index)
 
     def size(self, field: str, default: int | None = None, most: int = 2**30) -> int:

@@ -1,12 +1,14 @@
 """A model's configs and tensors. No remote code and no pickle is ever loaded."""
 
-import copy
 import re
 from functools import cached_property
 from typing import Any
 
+from foretell.checkpoints import reference
+from foretell.checkpoints.config import ModelConfig
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.names import bare, is_text
+from foretell.checkpoints.resolving import resolved
 from foretell.checkpoints.tensors import Tensors
 from foretell.core.errors import ForetellError, explained
 
@@ -22,10 +24,24 @@ class Checkpoint:
         if folder.holds("adapter_config.json") and not folder.holds("config.json"):
             raise ForetellError(f"{self.name} is an adapter: give it as `adapter`, with its model")
         self._stored = config or folder.read_json("config.json")
-        self.config = read_config(self.name, copy.deepcopy(self._stored), "config.json")
+        self._resolved = resolved(self.name, self._stored, folder.path)
+        fields = self._resolved.get("config") or reference.config_fields(self.reference_config)
+        self.config = ModelConfig(fields)
         # Older checkpoints have no file for these settings, and keep them in the config.
         file = "generation_config.json"
         self.generation = folder.read_json(file) if folder.holds(file) else self._stored
+
+    @cached_property
+    def reference_config(self) -> Any:
+        """The object that transformers has for it."""
+        return reference.read_config(self.name, self._stored)
+
+    def tokenizer_fields(self, folder: Folder) -> dict[str, Any] | None:
+        """Of the tokenizer in this folder, which may be an adapter's, if they can be had without
+        transformers. They are large, and so are not kept."""
+        if folder == self.folder and "tokenizer" in self._resolved:
+            return self._resolved.pop("tokenizer")  # type: ignore[no-any-return]
+        return resolved(self.name, self._stored, folder.path).get("tokenizer")
 
     @property
     def quantization(self) -> str | None:
@@ -79,42 +95,3 @@ class Checkpoint:
         with explained(f"{_INDEX} of {self.name} is damaged"):
             places = self.folder.read_json(_INDEX)["weight_map"].items()
             return sorted({str(file) for name, file in places if is_text(name) or not text_only})
-
-
-def read_config(name: str, stored: dict[str, Any], origin: str) -> Any:
-    """As AutoConfig does. The tokenizer's class can depend on the model's name."""
-    from transformers import CONFIG_MAPPING
-
-    kind = stored.get("model_type")
-    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
-        raise ForetellError(
-            f"{name} has the architecture {kind!r}, which transformers does not know; "
-            "remote code is never run"
-        )
-    if kind == "mistral" and "layer_types" in stored:
-        kind = stored["model_type"] = "ministral"
-    with explained(f"{origin} of {name} is damaged"):
-        for each in (stored, stored.get("text_config") or {}):
-            _merge_rope_settings(name, each)
-        config = CONFIG_MAPPING[kind].from_dict(stored)
-    config.name_or_path = name
-    return config
-
-
-def _merge_rope_settings(name: str, stored: dict[str, Any]) -> None:
-    """Model cards tell users to add `rope_scaling`. Beside the newer `rope_parameters`,
-    transformers would let it replace them all, theta included."""
-    parameters = stored.get("rope_parameters")
-    if not parameters:
-        return
-    parameters = parameters.get("full_attention", parameters)
-    if scaling := stored.pop("rope_scaling", None):
-        if "type" in scaling:
-            parameters["rope_type"] = scaling["type"]
-        parameters |= scaling
-    old, new = stored.get("rope_theta"), parameters.get("rope_theta")
-    if old and new and old != new:
-        raise ForetellError(
-            f"config.json of {name} sets rope_theta to {old}, and to {new} in rope_parameters; "
-            "remove the one that the model was not trained with"
-        )

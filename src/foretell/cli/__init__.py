@@ -2,56 +2,70 @@
 
 import io
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from foretell import __version__
-from foretell.cli.batch import batch
-from foretell.cli.bench import bench
-from foretell.cli.cache import cache
-from foretell.cli.chat import chat
-from foretell.cli.commands import add_command
-from foretell.cli.distill import distill
-from foretell.cli.models import models
-from foretell.cli.pull import pull
-from foretell.cli.run import run
-from foretell.cli.serve import serve
-from foretell.cli.terminal import log_notes, note
+import foretell
 from foretell.core.errors import ForetellError
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (run, chat, bench, batch, serve, distill, pull, models, cache):
-    add_command(app, command)
+# Each is the function of that name in the file of that name. Only the one that runs is imported.
+COMMANDS = {
+    "run": "Answer one prompt.",
+    "chat": "Talk with a model.",
+    "bench": "Compare drafters on your own prompts.",
+    "batch": "Answer a file of prompts.",
+    "serve": "Serve OpenAI's and Anthropic's APIs.",
+    "distill": "Train a draft to follow a model.",
+    "pull": "Download a model and its draft.",
+    "models": "List the models on this machine.",
+    "cache": "Show or clear the prompts that are kept on disk.",
+}
 
 
-@app.callback(invoke_without_command=True)
-def foretell(
+def _overview(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Run open language models several times faster, with the same text."""
     if version or context.invoked_subcommand is None:
-        print(__version__ if version else context.get_help())
+        print(foretell.__version__ if version else context.get_help())
         raise typer.Exit
+
+
+def new_app(chosen: str | None) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(_overview)
+    for name, summary in COMMANDS.items():
+        if name == chosen:
+            from foretell.cli.commands import add_command
+            from foretell.cli.terminal import log_notes
+
+            log_notes()
+            add_command(app, getattr(import_module(f"{__name__}.{name}"), name))
+        else:
+            app.command(name, help=summary)(lambda: None)
+    return app
 
 
 def main() -> None:
     for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):  # standard error has such a handler already
             stream.reconfigure(errors=errors)
-    log_notes()
+    app = new_app(next((word for word in sys.argv[1:] if not word.startswith("-")), None))
     try:
-        status = app(prog_name="foretell", standalone_mode=False)
+        sys.exit(app(prog_name="foretell", standalone_mode=False))
     except ForetellError as error:
-        note(f"foretell: {error}")
-        status = 1
+        problem, status = str(error), 1
     except typer.TyperException as error:
-        note(f"foretell: {error.format_message()}")
-        status = 2
+        problem, status = error.format_message(), 2
+    from foretell.cli.terminal import note
+
+    note(f"foretell: {problem}")
     sys.exit(status)

@@ -50,7 +50,7 @@ def chat(
     """Talk with a model. Each turn reuses the cache of the turns before it."""
     options = sampling.options()
     options["trace"] = display.trace or display.color
-    model = target.loader(draft, **disk.config)()
+    model = target.loader(draft, late_drafts=True, **disk.config)()
     model.on_prefill = show_prefill
     if not raw and not model.tokenizer.has_chat_template:
         note(f"{model.name} has no chat template, so the turns are run raw")

@@ -56,7 +56,7 @@ def run(
     options = sampling.options()
     options.update({"logprobs": logprobs, "top_logprobs": top_logprobs})
     options["trace"] = display.trace or display.color
-    model = target.loader(draft, **disk.config)()
+    model = target.loader(draft, late_drafts=True, **disk.config)()
     model.on_prefill = show_prefill
     with LLM(model) as llm:
         framed = prompting.for_tokenizer(model.tokenizer)(text)

@@ -68,7 +68,12 @@ def serve(
             prefix_cache_mb and prefix_cache_mb << 20,
         )
         load = target.loader(
-            draft, max_batch=max_batch, prefix_bytes=kept, across_requests=shares, **disk.config
+            draft,
+            max_batch=max_batch,
+            prefix_bytes=kept,
+            across_requests=shares,
+            late_drafts=True,
+            **disk.config,
         )
         name = served_model_name or target.spec.model
         defaults = Options() if think is None else Options(think=think)

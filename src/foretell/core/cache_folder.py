@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import platformdirs
+import psutil
 
 _UNFINISHED = ".part"  # follows the id of the process that is writing the file
 _CHECK_BYTES = 4
@@ -22,8 +23,8 @@ class CachedFile(NamedTuple):
 class CacheFolder:
     """Its files lie in subfolders, are the owner's alone, and end with a checksum."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self.path = path or platformdirs.user_cache_path("foretell") / "prompts"
+    def __init__(self, name: str = "prompts") -> None:
+        self.path = platformdirs.user_cache_path("foretell") / name
 
     def files(self) -> list[CachedFile]:
         """The least recently used first."""
@@ -37,8 +38,6 @@ class CacheFolder:
     def make_room(self, wanted: int, limit: int, spared: Collection[Path]) -> int:
         """Returns the bytes that may be written. The folder never takes more than half of what its
         disk would have free without it."""
-        import psutil
-
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         files = self.files()
         used = sum(each.size for each in files)
@@ -52,8 +51,6 @@ class CacheFolder:
     def sweep(self) -> None:
         """Removes what processes were writing when they were killed."""
         for path in self.path.glob(f"*/*{_UNFINISHED}"):
-            import psutil
-
             writer = path.stem.rpartition(".")[2]
             if not (writer.isdecimal() and psutil.pid_exists(int(writer))):
                 self.remove(path)
@@ -85,6 +82,22 @@ class CacheFolder:
                 return True
         self.remove(path)
         return False
+
+    def read_head(self, path: Path, size: int) -> bytes:
+        """It is not checked."""
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(size)
+        return b""
+
+    def read_whole(self, path: Path) -> bytes | None:
+        """Of a file with no head. It counts as used."""
+        with suppress(OSError):
+            body = bytearray(max(0, path.stat().st_size - _CHECK_BYTES))
+            if self.read(path, b"", body):
+                with suppress(OSError):
+                    os.utime(path)
+                return bytes(body)
+        return None
 
     def names(self, subfolder: Path) -> Iterator[str]:
         with suppress(OSError):

@@ -15,6 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ log = logging.getLogger("foretell")
 LEAST_SECONDS = 1.0  # that reading a prefix again must take, for it to be kept
 
 # The hash of what precedes the page, the state, the beginning, the count of tokens, and their hash.
-_NAME = re.compile(r"([0-9a-f]+)-(\d+)-(\d+)-(\d\d?)-[0-9a-f]+")
+_NAME = re.compile(r"([0-9a-f]+)-(\d+)-(\d+)-(\d\d?)-([0-9a-f]+)")
 Place = tuple[int, int]  # a block's state and beginning
 
 
@@ -76,8 +77,9 @@ class DiskPrefixes:
             block = cache.block(*place)
             if self._folder.read(found[place].path, found[place].head, block.bytes):
                 loaded[place] = block
-            else:
-                del found[place]
+            else:  # others may be damaged too, and only a file that is missing gets written again
+                for unchecked in found.keys() - loaded.keys():
+                    self._folder.remove(found.pop(unchecked).path)
             return place in loaded
 
         for length in reversed(reaches):
@@ -119,12 +121,8 @@ class DiskPrefixes:
 
     def _hashes(self, tokens: Ids, scope: Hashable, page: int) -> list[str]:
         """Of all that precedes each page, and then of the whole."""
-        running = hashlib.sha256(repr((self._identity, scope)).encode())
-        hashes = [running.hexdigest()[:32]]
-        for start in range(0, len(tokens), page):
-            running.update(tokens[start : start + page].tobytes())
-            hashes.append(running.hexdigest()[:32])
-        return hashes
+        pages = (tokens[at : at + page].tobytes() for at in range(0, len(tokens), page))
+        return list(accumulate(pages, _hash, initial=_hash(self._identity, repr(scope).encode())))
 
     def _find(self, cache: Storable, tokens: Ids, scope: Hashable) -> dict[Place, _Found]:
         """For each block past the cache's own, the file that serves the most tokens."""
@@ -135,13 +133,16 @@ class DiskPrefixes:
         hashes = self._hashes(tokens, scope, cache.PAGE)
         for page in range(cache.length // cache.PAGE, len(hashes) - 1):
             for match in following[hashes[page]]:
-                state, begin, count = map(int, match.groups()[1:])
+                state, begin, count = map(int, match.groups()[1:4])
                 path, start = self._path / match[0], page * cache.PAGE
-                with suppress(OSError), path.open("rb") as file:
-                    head = file.read(8 * count).ljust(8 * count, b"\xff")  # if it was cut off
-                    reach = start + common_length(np.frombuffer(head, np.int64), tokens[start:])
-                    if reach > found.get((state, begin), [start])[0]:
-                        found[state, begin] = _Found(reach, path, head)
+                head = self._folder.read_head(path, 8 * count)
+                if _hash(match[1], head) != match[5]:
+                    self._folder.remove(path)
+                    continue
+                own = np.frombuffer(head, np.int64)
+                reach = start + common_length(own, tokens[start : start + count])
+                if reach > found.get((state, begin), [start])[0]:
+                    found[state, begin] = _Found(reach, path, head)
         return found
 
     def _write(self, cache: Cache, tokens: Ids, scope: Hashable) -> None:
@@ -169,3 +170,7 @@ class DiskPrefixes:
             self._folder.write(path, head, block.bytes)
             with suppress(FileNotFoundError):
                 os.utime(path, ns=used[path])
+
+
+def _hash(earlier: str, more: bytes) -> str:
+    return hashlib.sha256(earlier.encode() + more).hexdigest()[:32]

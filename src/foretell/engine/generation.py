@@ -7,6 +7,7 @@ from foretell.core.protocols import Logits
 from foretell.core.results import FinishReason, Part, Piece, Result, Round, Score, as_message
 from foretell.core.sampling import GREEDY, Sampler
 from foretell.core.sequence import SequenceState
+from foretell.drafters.drafter import Drafter
 from foretell.drafters.proposal import Proposal
 from foretell.engine.counters import Counters
 from foretell.engine.request import Request
@@ -36,7 +37,9 @@ class Generation:
             scope=request.scope,
             instructions=request.instructions,
         )
-        self.drafters = [each for each in request.drafters if each.serves(self.sequence)]
+        self.drafters: list[Drafter] = []
+        self._offered = 0  # of the request's drafters, which may grow as a draft loads
+        self.take_new_drafters()
         self.counters = Counters()
         # Lengths at which other prompts depart from this one, or are likeliest to.
         self.checkpoints = {len(request.prompt)}
@@ -73,6 +76,11 @@ class Generation:
     def reusable(self) -> list[int]:
         """The tokens that a cached prefix may stand for, since no logits of theirs are needed."""
         return self.sequence.tokens[: len(self._scores) if self.scoring else -1]
+
+    def take_new_drafters(self) -> None:
+        fresh = self.request.drafters[self._offered :]
+        self._offered += len(fresh)
+        self.drafters += [each for each in fresh if each.serves(self.sequence)]
 
     def emit(self, token: int, logits: Logits, row: int) -> None:
         request, sequence = self.request, self.sequence

@@ -31,6 +31,8 @@ class Loop:
     def run_round(self, generations: Sequence[Generation]) -> None:
         """A fault in one generation's own work becomes its `error`. A fault in shared work is
         raised, and leaves every generation as it was."""
+        for generation in generations:
+            generation.take_new_drafters()
         try:
             running = self.caches.schedule(generations)
             if batch := build_batch(running, self._meter.costs):

@@ -1,6 +1,7 @@
 """A model that has been found, built on the back end that suits it."""
 
 import importlib.util
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from foretell.backends.torch.model import TorchModel
 
 Built: TypeAlias = "NativeModel | TorchModel"
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and either under WSL
 
 
 @dataclass
@@ -171,7 +174,8 @@ def has_torch() -> bool:
 
 
 def _has_cuda() -> bool:
-    if not has_torch():
+    """torch takes seconds to import, so it is asked only where a GPU's driver is."""
+    if not has_torch() or not any(map(os.path.exists, _GPU_DRIVERS)):
         return False
     from foretell.backends.torch.loading import has_cuda
 

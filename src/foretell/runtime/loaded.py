@@ -6,23 +6,28 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from foretell.chat.chat import Chat
+from foretell.core.background import Background
 from foretell.core.errors import ForetellError
 from foretell.core.prefixes import PrefixCache
 from foretell.core.results import Progress, Result
+from foretell.drafters.drafter import Drafter
+from foretell.drafters.model import ModelDrafter
 from foretell.engine.job import Job, Listener, Notify
 from foretell.engine.request import Request
 from foretell.engine.round import Loop
 from foretell.engine.scheduler import ModelQueue
 from foretell.runtime.building import Target
-from foretell.runtime.registry import DrafterRegistry
+from foretell.runtime.registry import DrafterRegistry, Parts
 from foretell.runtime.requests import RequestBuilder
 from foretell.runtime.sources import log
-from foretell.settings.drafts import DraftModel, describe
+from foretell.settings.drafts import DraftModel, Lookup, describe
 from foretell.settings.options import Options
 from foretell.text.tokenizer import Prompt
 
 if TYPE_CHECKING:
     from foretell.runtime.engine import Engine
+
+_HEAD_START_SECONDS = 1.0  # in which a short first prompt has the cores to itself
 
 
 class LoadedModel:
@@ -52,22 +57,31 @@ class LoadedModel:
         loop.caches.disk = disk
         self.queue = ModelQueue(loop, self.tokenizer, model.vocab_size)
         engine.scheduler.add(self.queue)
+        self._late: Background | None = None
         try:
-            self.draft = self.registry.resolve(spec.draft)
-            self.registry.drafters(self.draft)
+            self._drafters = self._load_drafts()
         except BaseException:
             self.close()
             raise
-        if spec.draft == ("auto",):
-            log.info("Drafting with %s", describe(self.draft))
+
+    @property
+    def draft(self) -> Parts:
+        """It waits for one that is still loading."""
+        if self._late:
+            self._late.wait()
+        return self.registry.resolve(self.target.spec.draft)
 
     def request(self, prompt: Prompt, options: Options, *, inline: bool = False) -> Request:
         """Checked, and with its drafts loaded, so it may take a while. Submitting it does not."""
         request = self._fitting(self.requests.build(prompt, options, inline=inline))
-        parts = self.registry.resolve(options["draft"]) if "draft" in options else self.draft
-        if request.rejection and sum(isinstance(part, DraftModel) for part in parts) > 1:
+        drafters = self._drafters
+        if "draft" in options:
+            drafters = self.registry.drafters(self.registry.resolve(options["draft"]))
+        elif request.rejection and self._late:  # its text depends on the draft
+            self._late.wait()
+        if request.rejection and sum(isinstance(each, ModelDrafter) for each in drafters) > 1:
             raise ForetellError('verify="rejection" takes at most one draft model')
-        return replace(request, drafters=self.registry.drafters(parts), on_prefill=self.on_prefill)
+        return replace(request, drafters=drafters, on_prefill=self.on_prefill)
 
     def submit(
         self, requests: Iterable[Request], lead: int | None = None, notify: Notify | None = None
@@ -96,12 +110,31 @@ class LoadedModel:
 
     def close(self) -> None:
         """Stops its requests and leaves the engine. Its weights go with the last reference."""
+        if self._late:
+            self._late.abandon()
         self.engine.scheduler.remove(self.queue)
         for disk in filter(None, (self.queue.loop.caches.disk, *self.registry.disks)):
             disk.drop_oldest()  # which waits until it is written
             self.engine.budget.remove(disk)
         for prefixes in (self._prefixes, *self.registry.prefixes):
             self.engine.budget.remove(prefixes)
+
+    def _load_drafts(self) -> Sequence[Drafter]:
+        """A late draft is added to the list when it is ready, and then joins running requests."""
+        registry, is_automatic = self.registry, self.target.spec.draft == ("auto",)
+        late = is_automatic and self.engine.config.late_drafts and registry.cached_candidate()
+        parts = (Lookup(),) if late else self.draft
+        drafters = list(registry.drafters(parts))
+        if is_automatic:
+            log.info("Drafting with %s", describe((DraftModel(late), *parts) if late else parts))
+
+        def join() -> None:
+            chosen = registry.drafters(registry.resolve("auto"))
+            drafters.extend([each for each in chosen if isinstance(each, ModelDrafter)])
+
+        if late:
+            self._late = Background(join, _HEAD_START_SECONDS)
+        return drafters
 
     def _fitting(self, request: Request) -> Request:
         """Refuses a request that cannot fit. `max_tokens` counts only if nothing ends sooner."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from foretell.backends.native.head import NativeHead
 from foretell.backends.native.logits import NativeLogits
+from foretell.checkpoints import hub
 from foretell.core.budget import Budget
 from foretell.core.disk_prefixes import DiskPrefixes
 from foretell.core.prefixes import PrefixCache
@@ -58,6 +59,14 @@ class DrafterRegistry:
     def resolve(self, draft: Draft) -> Parts:
         chosen = (self._automatic() if part == "auto" else [part] for part in parts_of(draft))
         return tuple(dict.fromkeys(part for each in chosen for part in each))
+
+    def cached_candidate(self) -> str | None:
+        """What "auto" would choose, if that needs no download and is no trained head, which would
+        miss the hidden states of a prompt that was read without it."""
+        source = self._target.source
+        first = source.candidates(heads=self._target.model.backend == "native")[:1]
+        is_model = first and first == source.draft_candidates()[:1]
+        return first[0].name if is_model and hub.has_weights(first[0].name) else None
 
     def drafters(self, parts: Parts) -> Drafters:
         for part in parts:

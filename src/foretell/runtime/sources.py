@@ -63,7 +63,7 @@ class Source:
                 refuse_head(model)
             checkpoint = Checkpoint(model) if isinstance(model, Folder) else model
             tuned = found.folder if found else None
-            tokenizer = tokenizer or Tokenizer.load(model, checkpoint.config, tuned)
+            tokenizer = tokenizer or Tokenizer.load(checkpoint, tuned)
             return Source(name, checkpoint, tokenizer, found)
         if not hasattr(model, "config") or not hasattr(model, "forward"):
             raise checks.refusal("a model", "a hub id, a folder or a transformers model", model)

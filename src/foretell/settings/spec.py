@@ -47,6 +47,7 @@ class EngineConfig:
     max_batch: int = 16  # requests in one pass
     prefix_bytes: int | None = None  # of finished sequences, for each model, besides the budget
     across_requests: bool = True  # reuse prefixes and earlier outputs
+    late_drafts: bool = False  # an automatic draft model loads while the target already answers
     disk_cache: Literal["prefix", "all", False] = False  # what of a prompt outlasts the process
     disk_cache_size: str | int = "10GB"
 

@@ -16,6 +16,7 @@ from foretell.checkpoints.gguf.tokens import (
     stored_templates,
 )
 from foretell.core.errors import ForetellError
+from foretell.text.plain import PlainTokenizer
 
 _SPACE = "\u2581"
 
@@ -55,10 +56,7 @@ _WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "lfm2", "tekken", "smaug-bpe"
 _WRITE_START = "{{ bos_token }}{# #}\n"
 
 
-def build(name: str, metadata: Mapping[str, Any]) -> Any:
-    """A transformers tokenizer."""
-    from transformers import PreTrainedTokenizerFast
-
+def build(name: str, metadata: Mapping[str, Any]) -> PlainTokenizer:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     kind, cut = str(own.get("model")), str(own.get("pre"))
     if kind not in ("gpt2", "llama", "gemma4"):
@@ -98,11 +96,17 @@ def build(name: str, metadata: Mapping[str, Any]) -> Any:
             if role in named
         ],
     )
-    vars(inner)["__deepcopy__"] = lambda memo: inner  # or transformers spends a second on a copy
-    tokens_by_role = {f"{role}_token": text for role, text in named.items()}
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=inner, **tokens_by_role)
-    vars(inner).clear()
-    return wrapped
+    by_role = {f"{role}_token": text for role, text in named.items()}
+    # transformers would do the same, and the text of such a token is then never split.
+    added = {each.content for each in inner.get_added_tokens_decoder().values()}
+    inner.add_special_tokens([text for text in named.values() if text not in added])
+
+    def reference() -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast(tokenizer_object=inner, **by_role)
+
+    return PlainTokenizer(inner, by_role, reference)
 
 
 def templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:

@@ -1,19 +1,17 @@
 """Bounds on a chat template, which is a program that comes with a checkpoint.
 
-The sandbox in which transformers runs one keeps it from the machine, but lets it run for ever and
-fill the memory. So checks are compiled into it: of the time in every loop and macro, and of the
-size of what it builds.
+Jinja's sandbox keeps it from the machine, but lets it run for ever and fill the memory. So checks
+are compiled into it: of the time in every loop and macro, and of the size of what it builds.
 """
 
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import nodes, pass_context
+from jinja2 import Template, nodes, pass_context
+from jinja2.sandbox import SandboxedEnvironment
 
 from foretell.core.errors import ForetellError
 
@@ -51,45 +49,27 @@ class _Budget:
 
 
 _BUDGET = ContextVar[_Budget]("budget")
-_COMPILING = threading.Lock()
 
 
-@contextmanager
-def bounded(source: str, name: str, messages: int) -> Iterator[str]:
-    """Gives the template to pass to `apply_chat_template` within the block."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    # transformers compiles and caches only a comment, and is then given the checked code to run.
-    # Compiling the source itself would work out its constants, such as 9 ** 9 ** 9, unchecked.
-    stand_in = "{# " + source.replace("#", "# ") + " #}"
-    with _COMPILING:
-        template = _compile_jinja_template(stand_in)
-        if not hasattr(template, "is_checked"):
-            _add_checks(template, source)
-    seconds = min(_LEAST_SECONDS + _SECONDS_A_MESSAGE * messages, _MOST_SECONDS)
-    token = _BUDGET.set(_Budget(name, seconds, time.thread_time()))
-    try:
-        yield stand_in
-    finally:
-        _BUDGET.reset(token)
-
-
-def _add_checks(template: Any, source: str) -> None:
-    environment = template.environment  # each template has its own
+def compile_checked(environment: SandboxedEnvironment, source: str) -> Template:
     environment.filters["checked"] = _checked
     environment.intercepted_binops = frozenset(("*", "**"))
     environment.binop_table |= {"*": _product, "**": _power}
     _insert_checks(tree := environment.parse(source))
-    compiled = environment.from_string(tree.set_environment(environment))
-    template.blocks = compiled.blocks
+    return environment.from_string(tree.set_environment(environment))
 
-    def counted(context: Any) -> Iterator[str]:
-        budget, size = _BUDGET.get(), 0
-        for piece in compiled.root_render_func(context):
+
+def render_checked(template: Template, name: str, variables: Mapping[str, Any]) -> str:
+    seconds = min(_LEAST_SECONDS + _SECONDS_A_MESSAGE * len(variables["messages"]), _MOST_SECONDS)
+    budget, pieces, size = _Budget(name, seconds, time.thread_time()), [], 0
+    token = _BUDGET.set(budget)
+    try:
+        for piece in template.generate(variables):
             budget.check_size(size := size + len(piece))
-            yield piece
-
-    template.root_render_func, template.is_checked = counted, True
+            pieces.append(piece)
+    finally:
+        _BUDGET.reset(token)
+    return "".join(pieces)
 
 
 def _insert_checks(tree: nodes.Template) -> None:

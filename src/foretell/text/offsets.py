@@ -25,7 +25,7 @@ class Offsets:
 def offsets_in(text: str, prompt: str | Sequence[int], vocabulary: Vocabulary) -> list[int]:
     """For a prompt that was given as this text, or as tokens that decode to it."""
     if isinstance(prompt, str):
-        spans = vocabulary.tokenizer.inner(text, return_offsets_mapping=True)["offset_mapping"]
+        spans = vocabulary.tokenizer.inner.backend_tokenizer.encode(text).offsets
         # Some tokenizers leave a token's leading space out of its span.
         ends = [0, *(end for _, end in spans)]
         return [

@@ -1,15 +1,20 @@
-"""A transformers tokenizer and its chat template."""
+"""A tokenizer and its chat template."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import tokenizers
+
+from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.hub import VOCABULARIES
+from foretell.checkpoints.reference import read_tokenizer
 from foretell.core.errors import ForetellError, explained
 from foretell.text import gguf
-from foretell.text.limits import bounded
+from foretell.text.plain import PlainTokenizer
+from foretell.text.templates import render
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -32,20 +37,16 @@ def _templates_in(folder: Folder) -> str | dict[str, str] | None:
     return named["default"] if named.keys() == {"default"} else named or None
 
 
-def _templates_of(model: Folder | GgufCheckpoint) -> str | dict[str, str] | None:
-    return _templates_in(model) if isinstance(model, Folder) else gguf.templates(model.metadata)
+def _read(folder: Folder, model: Checkpoint | None) -> Any:
+    """`model` may decide the tokenizer's class."""
 
+    def reference() -> Any:
+        return read_tokenizer(folder.path, model and model.reference_config)
 
-def _read(model: Folder | GgufCheckpoint, config: Any) -> Any:
-    if isinstance(model, GgufCheckpoint):
-        return gguf.build(model.name, model.metadata)
-    from transformers import AutoTokenizer
-
-    # mistral-common's tokenizer, which transformers prefers if it is installed, has no chat
-    # template and does not read control tokens in text.
-    return AutoTokenizer.from_pretrained(
-        model.path, config=config, trust_remote_code=False, mistral_format=False
-    )
+    if not (fields := model and model.tokenizer_fields(folder)):
+        return reference()
+    backend = tokenizers.Tokenizer.from_str(fields.pop("backend"))
+    return PlainTokenizer(backend, reference=reference, **fields)
 
 
 class Tokenizer:
@@ -59,16 +60,32 @@ class Tokenizer:
 
     @staticmethod
     def load(
-        model: Folder | GgufCheckpoint, config: Any = None, adapter: Folder | None = None
+        model: Checkpoint | GgufCheckpoint | Folder, adapter: Folder | None = None
     ) -> "Tokenizer":
         """Trainers save beside an adapter the tokenizer and the template that it was trained with,
-        so those come first."""
-        own = adapter if adapter and any(map(adapter.holds, VOCABULARIES)) else model
-        with explained(f"cannot load the tokenizer of {own.name}"):
-            inner = _read(own, config)
+        so those come first. A mere folder need hold no config."""
+        own = adapter if adapter and any(map(adapter.holds, VOCABULARIES)) else None
+        with explained(f"cannot load the tokenizer of {(own or model).name}"):
+            if isinstance(model, GgufCheckpoint):
+                inner = _read(own, None) if own else gguf.build(model.name, model.metadata)
+                templates = gguf.templates(model.metadata)
+            else:
+                folder, checkpoint = (
+                    (model, None) if isinstance(model, Folder) else (model.folder, model)
+                )
+                inner, templates = _read(own or folder, checkpoint), _templates_in(folder)
             tuned = _templates_in(adapter) if adapter else None
-            inner.chat_template = tuned or _templates_of(model) or inner.chat_template
+            inner.chat_template = tuned or templates or inner.chat_template
         return Tokenizer(model.name, inner)
+
+    def as_transformers(self) -> Any:
+        """It is the one in use from then on, so that a change to it takes effect."""
+        if isinstance(plain := self.inner, PlainTokenizer):
+            whole = plain.reference()
+            whole.chat_template = plain.chat_template
+            whole.encode("a")
+            self.inner = whole
+        return self.inner
 
     @property
     def has_chat_template(self) -> bool:
@@ -89,15 +106,9 @@ class Tokenizer:
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         if not self.has_chat_template:
             raise ForetellError(f"{self.name} has no chat template, so the prompt must be text")
-        answering = not variables.get("continue_final_message")
-        options = {"add_generation_prompt": answering, **variables, "tokenize": False}
         with explained("the chat template refused the messages"):
-            source = self.inner.get_chat_template(
-                options.get("chat_template"), options.get("tools")
-            )
-            with bounded(source, self.name, len(messages)) as template:
-                options["chat_template"] = template
-                return str(self.inner.apply_chat_template(list(map(dict, messages)), **options))
+            variables = {**self.inner.special_tokens_map, **variables}
+            return render(self.inner.chat_template, self.name, messages, variables)
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         """Ids that only pad the output layer give no text."""

@@ -52,7 +52,7 @@ def test_a_next_turn_is_cheap_though_the_template_rewrote_the_answer(tmp_path):
     rewritten, options = [*history, 1, 9, 9, tiny.END, 5], {"max_tokens": 20, "logprobs": True}
     with foretell.load(folder, draft=None, backend="native") as llm:
         cold = llm.generate(rewritten, **options)
-        llm.generate([0], max_tokens=1)
+    with foretell.load(folder, draft=None, backend="native") as llm:
         llm.generate([*history, 1, 2, 3], **options)
         warm = llm.generate(rewritten, **options)
     assert (warm.logprobs, warm.stats.cached_tokens) == (cold.logprobs, len(history))

@@ -68,7 +68,7 @@ def test_a_next_turn_resumes_at_the_prompts_end_after_a_long_answer(mixed):
     rewritten = [*prompt[:-5], 1, 2, 3]
     with foretell.load(mixed, draft=None, backend="native") as llm:
         cold = llm.generate(rewritten, max_tokens=5, **options)
-        llm.generate([0], max_tokens=1)
+    with foretell.load(mixed, draft=None, backend="native") as llm:
         llm.generate(prompt, max_tokens=400, **options)
         warm = llm.generate(rewritten, max_tokens=5, **options)
     assert (warm.logprobs, warm.stats.cached_tokens) == (cold.logprobs, 395)
@@ -79,5 +79,5 @@ def test_a_long_system_prompt_is_reused_once_two_requests_have_shared_it(mixed):
     prompts = [[*system, seed, *tiny.random_tokens(400, seed)] for seed in (1, 2, 3, 4, 1)]
     with foretell.load(mixed, draft=None, backend="native") as llm:
         results = [llm.generate(prompt, max_tokens=3, logprobs=True) for prompt in prompts]
-    assert [result.stats.cached_tokens for result in results] == [0, 0, 400, 400, 400]
+    assert [result.stats.cached_tokens for result in results] == [0, 0, 400, 400, 800]
     assert results[-1].logprobs == results[0].logprobs

@@ -50,7 +50,7 @@ def _describe(checkpoint: Checkpoint | GgufCheckpoint, wanted_context: int | Non
             raise UnimplementedError(f"the architecture {name}")
     if not getattr(config, "is_causal", True):
         raise UnimplementedError("is_causal")
-    if set(config.per_layer_attributes or ()) - set(family.per_layer):
+    if set().union(*config.per_layer.values()) - set(family.per_layer):
         raise UnimplementedError("per_layer_config")
     described = family.decoders[config.model_type](Parts(config, wanted_context))
     return replace(described, tied=bool(whole.tie_word_embeddings))

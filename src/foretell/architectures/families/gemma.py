@@ -31,14 +31,23 @@ def gemma(model: Parts) -> Description:
     return decoder(model, lambda at: layer(at, score_scale=scale, **at.qk_norms()))
 
 
+def usual_config(fields: Fields, model_type: str, period: int) -> Config:
+    """What the files of every Gemma hold."""
+    return fields.usual(model_type) | {
+        **fields.windows(period),
+        "hidden_activation": "gelu_pytorch_tanh",
+        "use_bidirectional_attention": None,
+        "final_logit_softcapping": fields.get("final_logit_softcapping"),
+    }
+
+
 def _config(fields: Fields, model_type: str, period: int, layers_of_27b: int) -> Config:
     """Files do not hold the scale of the scores, which differs only in the 27B models."""
-    config = fields.usual(model_type) | fields.windows(period)
+    config = usual_config(fields, model_type, period)
     wide = config["hidden_size"] // config["num_attention_heads"]
     return config | {
         "query_pre_attn_scalar": wide if fields.layers == layers_of_27b else fields.head_dim,
         "attn_logit_softcapping": fields.get("attn_logit_softcapping"),
-        "final_logit_softcapping": fields.get("final_logit_softcapping"),
     }
 
 

@@ -95,7 +95,7 @@ def _with_layer_inputs(model: Parts, described: Description) -> Description:
 
 
 def _config(fields: Fields) -> Config:
-    config = fields.usual("gemma4_text") | fields.windows(6)
+    config = gemma.usual_config(fields, "gemma4_text", 6)
     full, sliding = map(config["layer_types"].index, (FULL, SLIDING))
     divisors, ropes = fields.vector("rope_freqs.weight"), fields.ropes(1e6, 1e4)
     ropes[FULL] = {
@@ -105,21 +105,24 @@ def _config(fields: Fields) -> Config:
     }
     if fields.get("expert_count"):
         config |= fields.experts()
-        config |= {"enable_moe_block": True, "top_k_experts": config["num_experts_per_tok"]}
+        config["top_k_experts"] = config["num_experts_per_tok"]
     table = fields.tensors.get("per_layer_token_embd.weight")
     last = fields.size("feed_forward_length", layer=-1)
+    kv_heads = fields.size("attention.head_count_kv", layer=full)
+    wider = {"head_dim": fields.head_dim, "num_key_value_heads": kv_heads}
     return config | {
+        "enable_moe_block": "top_k_experts" in config,
+        "per_layer": {
+            str(n): wider for n, kind in enumerate(config["layer_types"]) if kind == FULL
+        },
         "rope_parameters": ropes,
         "head_dim": fields.size("attention.key_length_swa"),
-        "global_head_dim": fields.head_dim,
         "num_key_value_heads": fields.size("attention.head_count_kv", layer=sliding),
-        "num_global_key_value_heads": fields.size("attention.head_count_kv", layer=full),
         "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in fields.tensors,
         "num_kv_shared_layers": fields.get("attention.shared_kv_layers", 0),
         "use_double_wide_mlp": last != config["intermediate_size"],
         "hidden_size_per_layer_input": fields.get("embedding_length_per_layer_input", 0),
         "vocab_size_per_layer_input": table.shape[0] if table else 1,
-        "final_logit_softcapping": fields.get("final_logit_softcapping"),
     }
 
 

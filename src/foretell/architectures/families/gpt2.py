@@ -34,19 +34,22 @@ def gpt2(model: Parts) -> Description:
     model = replace(model, prefix="transformer", stack="h")
     model = replace(model, epsilon_field="layer_norm_epsilon", centered=True)
     tokens = Table("transformer.wte", model.size("vocab_size"), model.hidden)
-    places = Table("transformer.wpe", model.size("n_positions"), model.hidden)
+    places = Table("transformer.wpe", model.size("max_position_embeddings"), model.hidden)
     return model.decoder(_layer, embeddings=tokens, positions=places, norm=model.norm("ln_f"))
 
 
 def _config(fields: Fields) -> Config:
     return {
         "model_type": "gpt2",
-        "n_embd": fields.size("embedding_length"),
+        "hidden_size": fields.size("embedding_length"),
         "n_inner": fields.size("feed_forward_length"),
-        "n_layer": fields.layers,
-        "n_head": fields.size("attention.head_count"),
-        "n_positions": fields.context,
+        "num_hidden_layers": fields.layers,
+        "num_attention_heads": fields.size("attention.head_count"),
+        "max_position_embeddings": fields.context,
         "layer_norm_epsilon": fields.get("attention.layer_norm_epsilon", REQUIRED),
+        "activation_function": "gelu_new",
+        "scale_attn_weights": True,
+        **dict.fromkeys(("scale_attn_by_inverse_layer_idx", "add_cross_attention"), False),
     }
 
 

@@ -66,7 +66,9 @@ def _config(fields: Fields) -> Config:
         "num_dense_layers": fields.get("leading_dense_block_count", 0),
         "norm_eps": config["rms_norm_eps"],
         "conv_L_cache": fields.size("shortconv.l_cache"),
-        "block_auto_adjust_ff_dim": False,
+        **dict.fromkeys(("block_auto_adjust_ff_dim", "conv_bias"), False),
+        **dict.fromkeys(("norm_topk_prob", "use_expert_bias"), True),
+        "routed_scaling_factor": 1.0,
     }
 
 

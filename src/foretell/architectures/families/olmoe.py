@@ -2,6 +2,7 @@
 
 from foretell.architectures.description import Description, Layer
 from foretell.architectures.parts import Family, Parts, UnimplementedError
+from foretell.checkpoints.gguf.configs import Config, Fields
 
 
 def olmoe(model: Parts) -> Description:
@@ -16,4 +17,8 @@ def olmoe(model: Parts) -> Description:
     return model.decoder(layer)
 
 
-FAMILY = Family({"olmoe": olmoe}, {"olmoe": lambda f: f.usual("olmoe") | f.experts()})
+def _config(fields: Fields) -> Config:
+    return fields.usual("olmoe", clip_qkv=None, norm_topk_prob=False) | fields.experts()
+
+
+FAMILY = Family({"olmoe": olmoe}, {"olmoe": _config})

@@ -2,6 +2,7 @@
 
 from foretell.architectures.description import Description, Layer
 from foretell.architectures.parts import Family, Parts
+from foretell.checkpoints.gguf.configs import Config, Fields
 
 
 def smollm3(model: Parts) -> Description:
@@ -13,4 +14,8 @@ def smollm3(model: Parts) -> Description:
     return model.decoder(layer)
 
 
-FAMILY = Family({"smollm3": smollm3}, {"smollm3": lambda f: f.usual("smollm3")}, permuted=True)
+def _config(fields: Fields) -> Config:
+    return fields.usual("smollm3", no_rope_layers=[(n + 1) % 4 for n in range(fields.layers)])
+
+
+FAMILY = Family({"smollm3": smollm3}, {"smollm3": _config}, permuted=True)

@@ -1,6 +1,7 @@
 """A description's weights, packed for the engine."""
 
 import os
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from foretell.backends.native.formats import FLOATS, Formats
 from foretell.checkpoints.adapter import NO_CHANGES, Changes
 from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.tensors import check_finite
+from foretell.core.background import stop_if_abandoned
 from foretell.core.errors import explained
 from foretell.core.sampling import Floats
 
@@ -90,7 +92,9 @@ class Weights:
         self.vectors: dict[Norm | Vector, Floats] = {}
         self.biases: dict[Linear | Norm, Floats] = {}
         self._tables: dict[Table, NDArray[Any] | _core.Matrix] = {}
-        for part in tqdm(parts, f"Loading {name}", leave=False, disable=None):
+        is_waited_for = threading.current_thread() is threading.main_thread()
+        for part in tqdm(parts, f"Loading {name}", leave=False, disable=not is_waited_for or None):
+            stop_if_abandoned()
             with explained(f"cannot load {part.name} of {name}"):
                 self._load(part, source, changes)
 

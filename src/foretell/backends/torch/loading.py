@@ -31,7 +31,7 @@ def set_threads(threads: int) -> None:
 
 
 def load_module(checkpoint: Checkpoint, device: str, weights: str | None) -> Any:
-    name, config = checkpoint.name, checkpoint.config
+    name, config = checkpoint.name, checkpoint.reference_config
     if weights and weights not in _DTYPES:
         raise ForetellError(f"{weights} weights need the native back end, which cannot run {name}")
     loader: Any = transformers.AutoModelForCausalLM

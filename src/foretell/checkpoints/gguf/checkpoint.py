@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from foretell.checkpoints.checkpoint import read_config
+from foretell.checkpoints.config import ModelConfig
 from foretell.checkpoints.folder import digest_of
 from foretell.checkpoints.gguf import file
 from foretell.checkpoints.gguf.configs import Config, Fields, config_of
@@ -58,8 +58,7 @@ class GgufCheckpoint:
         self.architecture = fields.architecture
         with explained(f"{name} is damaged"):
             self._refuse_others(fields, sorted(configs))
-            stored = config_of(fields, configs[self.architecture])
-        self.config = read_config(name, stored, "the metadata")
+            self.config = ModelConfig(config_of(fields, configs[self.architecture]))
 
     @property
     def generation(self) -> dict[str, Any]:

@@ -127,6 +127,9 @@ class Fields:
             "max_position_embeddings": self.context,
             "rms_norm_eps": self.get("attention.layer_norm_rms_epsilon", REQUIRED),
             "rope_parameters": self.rope(),
+            "hidden_act": "silu",
+            "layer_types": [FULL] * self.layers,
+            "sliding_window": None,
             "attention_bias": "blk.0.attn_q.bias" in self.tensors,
             "mlp_bias": "blk.0.ffn_up.bias" in self.tensors,
         } | changes
@@ -154,5 +157,5 @@ def config_of(fields: Fields, of_family: Callable[[Fields], Config]) -> Config:
         "vocab_size": fields.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in fields.tensors,
         "is_causal": bool(fields.get("attention.causal", True)),
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+        **dict.fromkeys(("eos_token_id", "architectures")),
     }

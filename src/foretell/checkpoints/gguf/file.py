@@ -1,6 +1,6 @@
 """One GGUF file: its metadata, and where its tensors lie.
 
-The `gguf` package's own reader takes seconds over a vocabulary, and trusts every count in the file.
+The `gguf` package is slow to import, takes seconds over a vocabulary, and trusts every count.
 """
 
 import math
@@ -25,6 +25,19 @@ _MOST_ITEMS = 1 << 22  # of an array
 _MOST_HEADER_BYTES = 1 << 28
 FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 _LENGTH = struct.Struct("<Q")
+# By a tensor's type: its name, and the weights and the bytes of a block.
+TYPES = {
+    0: ("F32", 1, 4), 1: ("F16", 1, 2), 30: ("BF16", 1, 2), 28: ("F64", 1, 8),
+    24: ("I8", 1, 1), 25: ("I16", 1, 2), 26: ("I32", 1, 4), 27: ("I64", 1, 8),
+    2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20), 6: ("Q5_0", 32, 22), 7: ("Q5_1", 32, 24),
+    8: ("Q8_0", 32, 34), 9: ("Q8_1", 32, 40), 41: ("Q1_0", 128, 18),
+    10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110), 12: ("Q4_K", 256, 144),
+    13: ("Q5_K", 256, 176), 14: ("Q6_K", 256, 210), 15: ("Q8_K", 256, 292),
+    19: ("IQ1_S", 256, 50), 29: ("IQ1_M", 256, 56), 16: ("IQ2_XXS", 256, 66),
+    17: ("IQ2_XS", 256, 74), 22: ("IQ2_S", 256, 82), 18: ("IQ3_XXS", 256, 98),
+    21: ("IQ3_S", 256, 110), 20: ("IQ4_NL", 32, 18), 23: ("IQ4_XS", 256, 136),
+    34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36),
+}  # fmt: skip
 
 
 class Blocks(NamedTuple):
@@ -141,8 +154,6 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _parse(path: Path, header: _Header, size: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    import gguf
-
     header.take(4)
     if (version := header.number("I")) not in (2, 3):
         raise ForetellError(f"{path} has GGUF version {version}; little-endian 2 and 3 are read")
@@ -158,10 +169,10 @@ def _parse(path: Path, header: _Header, size: int) -> tuple[dict[str, Any], dict
         raise ValueError("general.alignment is not a positive number")
     start, tensors = header.at + -header.at % alignment, {}
     for name, shape, number, offset in listed:
-        if number not in gguf.GGML_QUANT_SIZES:
+        if number not in TYPES:
             raise ValueError(f"the tensor {name} has the unknown type {number}")
-        inputs, block_bytes = gguf.GGML_QUANT_SIZES[number]
-        kind, row_bytes = gguf.GGMLQuantizationType(number).name, shape[-1] // inputs * block_bytes
+        kind, inputs, block_bytes = TYPES[number]
+        row_bytes = shape[-1] // inputs * block_bytes
         tensors[name] = tensor = Tensor(path, start + offset, kind, shape, row_bytes)
         if shape[-1] % inputs or not tensor.nbytes:
             raise ValueError(f"the tensor {name} cannot have the shape {shape} in {kind}")

@@ -1,0 +1,71 @@
+"""A folder's config and tokenizer, without importing transformers, which would import torch.
+
+Another process asks transformers, and its answer is kept in the user's cache folder. What has no
+answer that way, such as a damaged file, is left to transformers in this process.
+"""
+
+import hashlib
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from foretell.checkpoints import reference
+from foretell.checkpoints.folder import digest_of
+from foretell.core.cache_folder import CacheFolder
+
+_READ = (
+    "*config.json",
+    "*token*.json",
+    "*.model",
+    "tekken.json",
+    "vocab.*",
+    "merges.txt",
+    "*.jinja",
+)
+_MOST_BYTES = 300_000_000  # of all answers; the largest tokenizers take 30 MB
+
+
+def resolved(name: str, stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    """It has the fields of the "config" and of the "tokenizer" at `path`, where it has them."""
+    if sys.modules.get("transformers"):  # then asking it costs nothing
+        return {}
+    files = [Path(reference.__file__), *sorted({f for each in _READ for f in path.glob(each)})]
+    question = json.dumps([name, stored, str(path)]).encode()
+    key = (question, version("transformers"), version("tokenizers"), digest_of(files))
+    folder = CacheFolder("configs")
+    file = folder.path / "resolved" / hashlib.sha256(repr(key).encode()).hexdigest()
+    if (answer := folder.read_whole(file)) is None:
+        answer = _ask(question)
+        with suppress(OSError):
+            if answer and folder.make_room(len(answer), _MOST_BYTES, ()) >= len(answer):
+                folder.write(file, b"", answer)
+    return dict(json.loads(answer or b"{}"))
+
+
+def _ask(question: bytes) -> bytes:
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = [sys.executable, "-P", "-m", "foretell.checkpoints.resolving"]
+        return subprocess.run(command, input=question, capture_output=True, check=True).stdout
+    return b""
+
+
+def _answer() -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    out, sys.stdout = sys.stdout, sys.stderr
+    name, stored, path = json.load(sys.stdin)
+    answer: dict[str, Any] = {}
+    with suppress(Exception):
+        config = reference.read_config(name, stored)
+        answer["config"] = reference.config_fields(config)
+        answer["tokenizer"] = reference.tokenizer_fields(
+            reference.read_tokenizer(Path(path), config)
+        )
+    json.dump(answer, out)
+
+
+if __name__ == "__main__":
+    _answer()

@@ -1,0 +1,43 @@
+"""Work that nothing has to wait for, such as loading a draft."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+
+class _Abandoned(BaseException):
+    """It passes the handlers that explain errors."""
+
+
+class Background(threading.Thread):
+    """It begins after `delay` seconds, or sooner if someone waits for it."""
+
+    def __init__(self, work: Callable[[], object], delay: float) -> None:
+        super().__init__(name="foretell-background")
+        self._work: Callable[[], object] | None = work
+        self._delay = delay
+        self._wanted = threading.Event()
+        self.is_abandoned = False
+        self.start()
+
+    def run(self) -> None:
+        work, self._work = self._work, None
+        self._wanted.wait(self._delay)
+        with suppress(_Abandoned):
+            stop_if_abandoned()
+            if work:
+                work()
+
+    def wait(self) -> None:
+        self._wanted.set()
+        self.join()
+
+    def abandon(self) -> None:
+        """Waits only until it next calls `stop_if_abandoned`."""
+        self.is_abandoned = True
+        self.wait()
+
+
+def stop_if_abandoned() -> None:
+    if isinstance(thread := threading.current_thread(), Background) and thread.is_abandoned:
+        raise _Abandoned
