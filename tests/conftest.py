@@ -99,7 +99,7 @@ def start(target, draft):
             drafters = drafters or [DraftModel(draft, gamma=3), Lookup(1, 3)]
             config = config or EngineConfig(prefix_bytes=1 << 26)
             loaded = loaded or Engine(config).load(ModelSpec(model, draft=drafters, device="cpu"))
-            stack.enter_context(loaded.engine)
+            stack.enter_context(loaded.engine)  # `loaded` may also be what a server offers
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             chosen = Settings("tiny", **settings)
             server = new_server(create_app(loaded, chosen), chosen)
@@ -114,6 +114,14 @@ def start(target, draft):
             return SimpleNamespace(url=url, client=stack.enter_context(client), model=loaded)
 
         yield serve
+
+
+@pytest.fixture
+def no_server():
+    """A port of this test's own, on which nothing listens."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield unused.getsockname()[1]
 
 
 @pytest.fixture

@@ -6,11 +6,13 @@ import shlex
 import shutil
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import uvicorn
 
 from foretell.checkpoints import hub
+from foretell.runtime.catalog import CachedModel
 from foretell.runtime.siblings import Candidate
 from foretell.runtime.sources import Source
 
@@ -57,11 +59,15 @@ def stand_ins(models, tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "snapshot", lambda *_: models / "hub")
     monkeypatch.setattr(hub, "has_weights", lambda _: True)
     monkeypatch.setattr(hub, "cached_files", lambda *_: {file.name: file})
+    monkeypatch.setattr("foretell.cli.launch.shutil", SimpleNamespace(which=lambda _: "/bin/true"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    listed = CachedModel(str(file), "llama", 1, "native", "lookup")
+    monkeypatch.setattr("foretell.cli.serve_all.cached_models", lambda: [listed])
     monkeypatch.setattr(Source, "draft_candidates", lambda _: [Candidate(tiny.SMOL, 1e5)])
 
 
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
-def test_example(language, code, command, start, monkeypatch):
+def test_example(language, code, command, start, no_server, monkeypatch):
     if language == "python":
         if "127.0.0.1:8000" in code:
             code = code.replace("http://127.0.0.1:8000", start().url).replace('"local"', '"tiny"')
@@ -81,7 +87,7 @@ def test_example(language, code, command, start, monkeypatch):
         line, _, piped = re.sub(r"^cat (\S+) \| (.*)", r"\2 < \1", line).partition(" < ")
         match shlex.split(line):
             case ["foretell", name, *flags]:
-                flags += ["--port", 0] * (name == "serve")
+                flags[:0] = {"serve": ["--port", 0], "launch": ["--port", no_server]}.get(name, [])
                 ran = command(name, *flags, stdin=Path(piped).read_bytes() if piped else b"hi\n")
                 assert (ran.status, "foretell:" in ran.err) == (0, False), ran.err
             case ["pip", "install", *_, package]:  # CI's own installation runs these

@@ -179,6 +179,7 @@ def load(
     max_context: int | None = None,
     compile: bool | None = None,
     tokenizer: Any = None,
+    chat_template: Location | None = None,
     cache_memory: int | str | None = None,
     cache: str | None = None,
     disk_cache: Literal["prefix", "all", False] = False,
@@ -196,6 +197,7 @@ def load(
         max_context=max_context,
         compile=compile,
         tokenizer=tokenizer,
+        chat_template=chat_template,
         cache=cache,
     )
     config = EngineConfig(

@@ -10,7 +10,7 @@ import random
 
 import pytest
 
-from foretell.chat import listing, messages, probes, rendering
+from foretell.chat import contents, listing, messages, probes, rendering
 
 from chats import FAMILIES, calls, prompter, result, said
 
@@ -104,7 +104,7 @@ def test_conversations_that_differ_in_meaning_have_different_prompts(family):
     ("family", "faults"),
     [
         ("qwen", [(messages, "paired", list)]),
-        ("mistral", [(messages, "joined", "".join)]),
+        ("mistral", [(contents, "joined", "".join)]),
         ("gemma", [(listing, "_facts", lambda schema: ())]),
         (
             "llama",

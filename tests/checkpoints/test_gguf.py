@@ -155,7 +155,7 @@ def test_only_the_quantization_asked_for_is_downloaded(reference, file, tmp_path
 def test_ollamas_and_lm_studios_models_are_found(reference, file, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
-    monkeypatch.setattr(huggingface_hub, "scan_cache_dir", lambda: SimpleNamespace(repos=[]))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     first = split(reference, tmp_path / ".lmstudio/models/owner/m")[0]
     (store / "blobs").mkdir(parents=True)
     for name, tensors in (("seeing/4b", {"v.patch_embd.weight": [1]}), ("small/latest", None)):

@@ -58,7 +58,7 @@ def test_blocks_stay_apart_and_results_keep_their_ids():
     assert (own["reasoning_content"], own["content"]) == (texts("a", "b"), texts("c", "d"))
     assert [call["id"] for call in own["tool_calls"]] == ["c1", "c2"]
     assert rest == [
-        {"role": "tool", "tool_call_id": "c2", "content": texts("12", "7")},
+        {"role": "tool", "tool_call_id": "c2", "content": "12\n\n7"},
         {"role": "tool", "tool_call_id": "c1", "content": "Error: none"},
     ]
 
@@ -130,7 +130,7 @@ def test_repeat_last_n_bounds_the_penalties(client):
 def test_what_would_change_the_answer_and_is_not_implemented_is_refused_by_name(start):
     url = start().url
     compaction = {"edits": [{"type": "clear_tool_uses_20250919"}]}
-    custom = {"type": "custom", "name": "edit"}
+    custom = {"type": "custom", "name": "edit", "format": {"type": "yaml"}}
     for route, fields, named in [
         *((route, {"mirostat": 2, "min_tokens": 5}, "mirostat, min_tokens") for route in BODIES),
         ("completions", {"suffix": "b"}, "suffix"),

@@ -29,6 +29,7 @@ def test_every_option_is_declared_and_in_the_manual():
 def test_load_takes_the_whole_spec_with_its_defaults():
     expected = {field.name: field.default for field in fields(ModelSpec)}
     expected |= {name: setting.default for name, setting in declared(EngineConfig).items()}
+    expected |= {name: getattr(EngineConfig, name) for name in ("disk_cache", "disk_cache_size")}
     parameters = inspect.signature(foretell.load).parameters
     assert {name: each.default for name, each in parameters.items()} == expected
 

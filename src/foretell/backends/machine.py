@@ -84,6 +84,11 @@ def free_memory(root: Path = ROOT) -> int:
     return max(0, int(min(rooms)))
 
 
+def own_memory() -> int:
+    """Bytes that this process holds."""
+    return int(psutil.Process().memory_info().rss)
+
+
 def return_freed_memory() -> None:
     """glibc keeps what a tokenizer took while it was being built, which can be 100 MB."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

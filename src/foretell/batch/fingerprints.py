@@ -14,6 +14,7 @@ from foretell.checkpoints.folder import Folder
 from foretell.prompts.rows import Row
 from foretell.settings.options import Options
 from foretell.settings.spec import ModelSpec
+from foretell.text.templates import read_template
 
 # Keeps a new job apart from an earlier release's, whose rows may have had columns that it skipped.
 WHOLE_ROWS = "whole rows"
@@ -44,7 +45,10 @@ def deciding(spec: ModelSpec, system: str | None, raw: bool, options: Options) -
     """
     keys = ["model", "adapter", "weights", "revision", "max_context", *["cache"] * bool(spec.cache)]
     given = {key: value for key, value in options.items() if value != _UNCOUNTED.get(key)}
-    return [{key: getattr(spec, key) for key in keys}, system, raw, given]
+    model = {key: getattr(spec, key) for key in keys}
+    if spec.chat_template:
+        model["chat_template"] = read_template(spec.chat_template)
+    return [model, system, raw, given]
 
 
 def prompt_of(row: Row) -> tuple[object, ...]:

@@ -134,6 +134,10 @@ class Chat:
         last = max((at for at, turn in enumerate(turns, 1) if turn["role"] == "user"), default=0)
         return text.partition(_STAND_IN)[0], rendered(turns[:last], variables) if last else ""
 
+    def compile(self, format: ResponseFormat) -> Compiled:
+        lark = Lark()
+        return self.grammars.compile(lark, format.rule(lark))
+
     def tokens(self, text: str, encoded: list[int]) -> list[int]:
         return self._renderer.tokens(text, encoded)
 

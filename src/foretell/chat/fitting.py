@@ -9,8 +9,9 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from foretell.chat.contents import joined
 from foretell.chat.formats import CallFormat
-from foretell.chat.messages import Turn, joined
+from foretell.chat.messages import Turn
 from foretell.chat.probes import Probes
 
 _REMINDER = "system-reminder"  # the tag in which agents send one

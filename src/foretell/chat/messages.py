@@ -5,19 +5,18 @@ their arguments as an object, and reasoning is under `reasoning_content`. Other 
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from foretell.chat.literals import as_json
+from foretell.chat.contents import text_of
 from foretell.chat.pairing import SPARE_ID, Turn, paired
 from foretell.core import checks
-from foretell.core.errors import ForetellError, explained
+from foretell.core.errors import ForetellError
 
-__all__ = ["Turn", "joined", "normalized", "text_of"]
+__all__ = ["Turn", "normalized"]
 
 _ROLES = {"developer": "system", "function": "tool"}
-_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 
 
 def normalized(messages: Sequence[object]) -> list[Turn]:
@@ -29,33 +28,6 @@ def normalized(messages: Sequence[object]) -> list[Turn]:
     return turns
 
 
-def joined(texts: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, texts))
-
-
-def text_of(content: object) -> str:
-    """Of a string, null, a list of parts, or a tool's result of any JSON type."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, list | tuple) and all(map(_is_part, content)):
-        return joined(map(_text_of_part, content))
-    with explained("a message's content is neither text nor JSON"):
-        return as_json(content)
-
-
-def _is_part(part: object) -> bool:
-    return isinstance(part, Mapping) and "type" in part
-
-
-def _text_of_part(part: Mapping[str, Any]) -> str:
-    text = part.get("refusal" if part["type"] == "refusal" else "text")
-    if part["type"] not in (*_TEXT_PARTS, "refusal"):
-        raise checks.refusal("each part of a message's content", "text", part["type"])
-    if not isinstance(text, str):
-        raise checks.refusal("the text of a part of the content", "a string", text)
-    return text
-
-
 def _turn(message: object, index: int) -> Turn:
     if hasattr(message, "model_dump"):  # as an OpenAI client returned it
         message = message.model_dump()
@@ -65,7 +37,9 @@ def _turn(message: object, index: int) -> Turn:
         raise ForetellError("every chat message must have content")
     turn = {key: value for key, value in message.items() if value is not None}
     turn["role"] = _ROLES.get(turn["role"], turn["role"])
-    turn["content"] = text_of(turn.get("content", turn.get("refusal")))
+    turn["content"] = text_of(
+        turn.get("content", turn.get("refusal")), from_tool=turn["role"] == "tool"
+    )
     if "tool_call_id" in turn:
         turn["tool_call_id"] = str(turn["tool_call_id"])
     if reasoning := turn.pop("reasoning_content", None) or turn.get("reasoning"):

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-
 from foretell.checkpoints import hub
 from foretell.core.errors import ForetellError, explained
 
@@ -92,6 +90,6 @@ class Folder:
 
     def _listing(self) -> Iterable[str]:
         if self.commit:
-            with suppress(Exception):  # it only improves a message
-                return huggingface_hub.list_repo_files(self.name, revision=self.commit)
+            with suppress(ForetellError):  # it only improves a message
+                return hub.list_files(self.name, self.commit)
         return os.listdir(self.path) if self.path.is_dir() else []

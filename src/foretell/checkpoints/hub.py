@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +28,7 @@ VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
 _RATE_LIMITED = "the hub is limiting the rate of requests"
 
 _Value = TypeVar("_Value")
+_IS_OFFLINE = ContextVar("is_offline", default=False)
 
 
 class RefusedModelError(ForetellError):
@@ -38,8 +40,21 @@ class _Silent(tqdm):
         super().__init__(*args, **{**kwargs, "disable": True})
 
 
+@contextmanager
+def offline() -> Iterator[None]:
+    """Within it, this thread uses only what the cache has."""
+    token = _IS_OFFLINE.set(True)
+    try:
+        yield
+    finally:
+        _IS_OFFLINE.reset(token)
+
+
 def snapshot(name: str, revision: str | None) -> Path:
     """A folder of the cache, named for its commit, with the repository's configs and tokenizer."""
+    with suppress(errors.HFValidationError):
+        if _IS_OFFLINE.get() and (cached := cached_snapshot(name, revision)):
+            return cached
     with _reported(name, name, revision):
         cached = cached_snapshot(name, revision)
         try:
@@ -104,6 +119,13 @@ def fetch(name: str, file: str, revision: str | None) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
 
 
+def cached_repositories() -> "frozenset[huggingface_hub.CachedRepoInfo]":
+    try:
+        return huggingface_hub.scan_cache_dir(huggingface_hub.constants.HF_HUB_CACHE).repos
+    except huggingface_hub.CacheNotFound:
+        return frozenset()
+
+
 def cached_files(name: str, pattern: str, revision: str | None = None) -> dict[str, Path]:
     """By their paths within the repository."""
     folder = "--".join(["models", *name.split("/")])
@@ -160,6 +182,8 @@ def _status(error: BaseException | None) -> int | None:
 @contextmanager
 def _reported(what: str, name: str, revision: str | None) -> Iterator[None]:
     unknown = f"{name!r} is neither a folder nor a hub model that you can read"
+    if _IS_OFFLINE.get():
+        raise ForetellError(f"{what} is not on this machine; `foretell pull` downloads it")
     try:
         yield
     except errors.GatedRepoError:

@@ -4,7 +4,6 @@ Another process asks transformers, and its answer is kept in the user's cache fo
 answer that way, such as a damaged file, is left to transformers in this process.
 """
 
-import hashlib
 import json
 import subprocess
 import sys
@@ -26,7 +25,6 @@ _READ = (
     "merges.txt",
     "*.jinja",
 )
-_MOST_BYTES = 300_000_000  # of all answers; the largest tokenizers take 30 MB
 
 
 def resolved(name: str, stored: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -36,13 +34,7 @@ def resolved(name: str, stored: dict[str, Any], path: Path) -> dict[str, Any]:
     files = [Path(reference.__file__), *sorted({f for each in _READ for f in path.glob(each)})]
     question = json.dumps([name, stored, str(path)]).encode()
     key = (question, version("transformers"), version("tokenizers"), digest_of(files))
-    folder = CacheFolder("configs")
-    file = folder.path / "resolved" / hashlib.sha256(repr(key).encode()).hexdigest()
-    if (answer := folder.read_whole(file)) is None:
-        answer = _ask(question)
-        with suppress(OSError):
-            if answer and folder.make_room(len(answer), _MOST_BYTES, ()) >= len(answer):
-                folder.write(file, b"", answer)
+    answer = CacheFolder("configs").remembered("resolved", key, lambda: _ask(question))
     return dict(json.loads(answer or b"{}"))
 
 

@@ -17,9 +17,11 @@ COMMANDS = {
     "bench": "Compare drafters on your own prompts.",
     "batch": "Answer a file of prompts.",
     "serve": "Serve OpenAI's and Anthropic's APIs.",
+    "launch": "Start a coding agent on a local model.",
     "distill": "Train a draft to follow a model.",
     "pull": "Download a model and its draft.",
     "models": "List the models on this machine.",
+    "rm": "Delete a model that was downloaded from the hub.",
     "cache": "Show or clear the prompts that are kept on disk.",
 }
 

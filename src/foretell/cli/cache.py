@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from foretell.cli.terminal import note, print_table
+from foretell.cli.terminal import note, print_table, size_of
 from foretell.core.cache_folder import CacheFolder
 from foretell.core.errors import ForetellError
 
@@ -15,7 +15,7 @@ def cache(clear: Annotated[bool, Option("--clear", help="Delete it all.")] = Fal
     """Show the prompts that are kept on disk, by model."""
     folder = CacheFolder()
     files = folder.files()
-    total = _size(sum(each.size for each in files))
+    total = size_of(sum(each.size for each in files))
     if not files:
         print(f"No prompt is kept in {folder.path}")
     elif clear:
@@ -30,9 +30,5 @@ def cache(clear: Annotated[bool, Option("--clear", help="Delete it all.")] = Fal
         for model, group in groupby(files, lambda each: each.path.parent.name):
             times, sizes, _ = zip(*group, strict=True)
             used = time.strftime("%Y-%m-%d %H:%M", time.localtime(max(times) / 1e9))
-            rows.append([model.rpartition("-")[0], _size(sum(sizes)), used])
+            rows.append([model.rpartition("-")[0], size_of(sum(sizes)), used])
         print_table(f"{total} in {folder.path}", ["model", "size", "last used"], rows)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

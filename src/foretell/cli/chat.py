@@ -3,15 +3,26 @@
 import math
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from foretell.api import LLM
-from foretell.cli.flags import DiskFlags, DisplayFlags, DraftFlag, ModelFlags, SamplingFlags
+from foretell.cli.flags import (
+    FOR_ANY_MODEL,
+    FOR_ONE_MODEL,
+    DiskFlags,
+    DisplayFlags,
+    DraftFlag,
+    DraftFlags,
+    ModelFlags,
+    SamplingFlags,
+    completed,
+)
 from foretell.cli.markdown import show_markdown
 from foretell.cli.terminal import note, note_limit, show_answer, show_prefill, summary
 from foretell.cli.transcript import Transcript
@@ -19,13 +30,17 @@ from foretell.cli.turns import is_interactive, read_turns
 from foretell.core.errors import ContextLengthError, ForetellError
 from foretell.core.results import Stats
 from foretell.prompts.rows import as_prompt
+from foretell.runtime.catalog import cached_models
+from foretell.runtime.downloads import fetch
 from foretell.runtime.loaded import LoadedModel
+from foretell.runtime.sources import Source
 from foretell.settings.options import Options, for_any_prompt
 from foretell.text.tokenizer import Message, Prompt
 
 _HELP = """\
 /system [TEXT]      Set the system prompt, or remove it
 /think [on|off|N]   Switch reasoning, or allow it N tokens
+/model [NAME]       Go on with another model, or list them
 /retry              Answer the last turn again
 /stats              Show the figures of the last answer and of the chat
 /save FILE          Save the chat as JSON
@@ -50,16 +65,15 @@ def chat(
     """Talk with a model. Each turn reuses the cache of the turns before it."""
     options = sampling.options()
     options["trace"] = display.trace or display.color
-    model = target.loader(draft, late_drafts=True, **disk.config)()
-    model.on_prefill = show_prefill
+    load = partial(_load, target, draft, disk)
+    model = load(target.spec.model)
     if not raw and not model.tokenizer.has_chat_template:
         note(f"{model.name} has no chat template, so the turns are run raw")
-        raw = True
-    with LLM(model) as llm:
+    with closing(Session(load, model, options, display, raw, Transcript(system))) as session:
         # A bad setting ends the command; a bad turn does not.
         model.requests.build([0], for_any_prompt(options))
+        del model  # or /model could not free it
         note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
-        session = Session(llm, model, options, display, raw, Transcript(system))
         failed = False
         for text in read_turns([*session.commands, "/exit"]):
             if text == "/exit":
@@ -75,16 +89,40 @@ def chat(
         raise Exit(1)
 
 
+def _load(target: ModelFlags, draft: str, disk: DiskFlags, name: str) -> LoadedModel:
+    """The flags that were given for one model in particular do not go to another."""
+    if name != target.spec.model:
+        dropped: dict[str, Any] = dict.fromkeys(FOR_ONE_MODEL)
+        spec = replace(target.spec, model=name, **dropped)
+        target = ModelFlags(spec, target.config, DraftFlags())
+        draft = draft if draft in FOR_ANY_MODEL else "auto"
+    model = target.loader(draft, late_drafts=True, **disk.config)()
+    model.on_prefill = show_prefill
+    return model
+
+
 @dataclass
 class Session:
-    llm: LLM
+    load: Callable[[str], LoadedModel]
     model: LoadedModel
     options: Options
     display: DisplayFlags
-    raw: bool
+    asks_raw: bool
     transcript: Transcript
     answers: list[Stats] = field(default_factory=list)
     trims: bool = False  # old turns may be left out of a prompt
+
+    @property
+    def llm(self) -> LLM:
+        return LLM(self.model)
+
+    @property
+    def raw(self) -> bool:
+        return self.asks_raw or not self.model.tokenizer.has_chat_template
+
+    def close(self) -> None:
+        with suppress(AttributeError):  # if the last model could not be loaded again
+            self.model.close()
 
     @property
     def commands(self) -> dict[str, Callable[[str], None]]:
@@ -92,6 +130,7 @@ class Session:
             "/help": lambda _: note(_HELP),
             "/system": self._system,
             "/think": self._think,
+            "/model": self._switch,
             "/retry": self._retry,
             "/stats": self._stats,
             "/save": self._save,
@@ -165,6 +204,23 @@ class Session:
         think = self.options["think"] = switches[setting] if setting in switches else int(setting)
         note(f"Reasoning is {'on' if think else 'off'}, for a model that can reason")
 
+    def _switch(self, name: str) -> None:
+        """One model is freed before the next is loaded, since two may not fit."""
+        if not name:
+            names = (each.name for each in cached_models() if each.can_run)
+            note("\n".join([f"This is {self.model.name}. On this machine:", *names]))
+            return
+        name, last = completed(name.strip("'\"")), self.model.target.spec.model
+        fetch(Source.find(name))
+        self.close()
+        del self.model
+        try:
+            self.model = self.load(name)
+        except (ForetellError, KeyboardInterrupt):
+            self.model = _or_exit(self.load, last)
+            raise
+        note(f"Now talking with {name}" + ", raw" * self.raw)
+
     def _retry(self, _: str) -> None:
         messages = self.transcript.messages
         last = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=None)
@@ -205,6 +261,14 @@ class Session:
 
     def _clear(self, _: str) -> None:
         self.transcript = Transcript(self.transcript.system)
+
+
+def _or_exit(load: Callable[[str], LoadedModel], name: str) -> LoadedModel:
+    try:
+        return load(name)
+    except (ForetellError, KeyboardInterrupt) as error:
+        note(f"foretell: {name} could not be loaded again: {error}")
+        raise Exit(1) from None
 
 
 def _path(name: str) -> Path:

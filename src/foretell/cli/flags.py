@@ -17,23 +17,33 @@ from foretell.prompts.columns import Columns
 from foretell.prompts.files import FORMATS, read_text
 from foretell.prompts.rows import Row, ToPrompt, as_prompt
 from foretell.prompts.schema_files import read_schema
+from foretell.runtime.catalog import complete
 from foretell.runtime.downloads import automatic_draft
 from foretell.runtime.engine import Engine
 from foretell.runtime.loaded import LoadedModel
-from foretell.server.bodies import schema_format
 from foretell.settings.declaration import declared
 from foretell.settings.drafts import Draft, DraftModel, Lookup
 from foretell.settings.options import Options, checked, merged
 from foretell.settings.spec import EngineConfig, ModelSpec
+from foretell.text.response_format import schema_format
 from foretell.text.tokenizer import Tokenizer
 
 _HELP = {name: each.help for name, each in (declared(DraftModel) | declared(Lookup)).items()}
+FOR_ONE_MODEL = ("adapter", "revision", "chat_template")  # fields of a spec
+FOR_ANY_MODEL = ("auto", "none", "lookup")  # values of --draft
 DRAFT_HELP = "auto, none, lookup, self, a hub id or a folder; a+b merges."
 DraftFlag = Annotated[str, Option(help=DRAFT_HELP)]
 MaxBatchFlag = Annotated[int, Option(min=1, max=1024, help="Requests in one pass.")]
 PROMPTS_HELP = "A .txt, .jsonl, .json, .csv, .tsv or .parquet file; - is standard input."
 _FORMAT_HELP = f"{', '.join(FORMATS)}. By default the suffix says."
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def completed(name: str) -> str:
+    """A unique part of a listed model's name stands for it."""
+    if (whole := complete(name)) != name:
+        note(f"Using {whole}")
+    return whole
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,9 @@ class ModelFlags:
     spec: ModelSpec
     config: EngineConfig
     drafting: DraftFlags
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spec", replace(self.spec, model=completed(self.spec.model)))
 
     def loader(self, draft: str, **config: Any) -> Callable[[], LoadedModel]:
         """It loads into an engine of its own, here or on a replica. `config` adds to the flags."""

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from foretell.architectures.families import FAMILIES, MULTIMODAL
 from foretell.cli.flags import JsonFlag
-from foretell.cli.terminal import print_table
+from foretell.cli.terminal import print_table, size_of
 from foretell.runtime.catalog import cached_models
 
 
@@ -24,7 +24,7 @@ def models(as_json: JsonFlag = False) -> None:
         "In the Hugging Face cache, LM Studio and Ollama",
         ["model", "family", "size", "back end", "draft"],
         (
-            [each.name, each.family, f"{each.bytes / 1e9:.1f} GB", each.backend, each.draft]
+            [each.name, each.family, size_of(each.bytes), each.backend, each.draft]
             for each in cached
         ),
     )

@@ -2,12 +2,17 @@
 
 import ipaddress
 import socket
-from contextlib import closing
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from importlib import import_module
 from typing import Annotated, Literal
 
 from typer import Option
 
 from foretell.cli.flags import DiskFlags, DraftFlag, MaxBatchFlag, ModelFlags, RayFlags
+from foretell.cli.serve_all import AllFlags
 from foretell.cli.terminal import log_notes, note
 from foretell.cluster.replicas import serve_replicas
 from foretell.core import checks
@@ -22,6 +27,7 @@ def serve(
     target: ModelFlags,
     spreading: RayFlags,
     disk: DiskFlags,
+    every: AllFlags,
     draft: DraftFlag = "auto",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -46,13 +52,10 @@ def serve(
     ] = "separate",
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs."""
-    # Imported here, so that the other commands start sooner.
-    from foretell.server.app import create_app
-    from foretell.server.listener import new_server
-
     if api_key == "":
         raise ForetellError("--api-key is empty")
     allowed = list(map(_allowed_host, allow_host or ()))
+    every.check(target, draft, {"--ray": spreading.ray, "--served-model-name": served_model_name})
     cluster, target = spreading.place(target)
     with explained(f"cannot listen on {host}, port {port}"):  # before the wait for a model
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -63,18 +66,12 @@ def serve(
         is_local = ipaddress.ip_address(address).is_loopback
         if not is_local and not api_key:
             note("Anyone who can reach this port can use the model; --api-key prevents that")
-        shares, kept = (
-            is_local if share is None else share,
-            prefix_cache_mb and prefix_cache_mb << 20,
-        )
-        load = target.loader(
-            draft,
-            max_batch=max_batch,
-            prefix_bytes=kept,
-            across_requests=shares,
-            late_drafts=True,
-            **disk.config,
-        )
+        config = disk.config | {
+            "max_batch": max_batch,
+            "prefix_bytes": prefix_cache_mb and prefix_cache_mb << 20,
+            "across_requests": is_local if share is None else share,
+        }
+        load = target.loader(draft, late_drafts=True, **config)
         name = served_model_name or target.spec.model
         defaults = Options() if think is None else Options(think=think)
         origins, inline = tuple(allow_origin or ()), reasoning == "inline"
@@ -86,9 +83,13 @@ def serve(
 
         def announce() -> None:
             authority = f"[{address}]" if ":" in address else address
-            note(f"Serving {name} at http://{authority}:{port}/v1")
+            url, what = f"http://{authority}:{port}", "every model" if every.all else name
+            note(f"Serving {what} at {url}/v1")
+            note(f"To chat, open {url}")
 
         def build_app() -> object:
+            from foretell.server.app import create_app
+
             log_notes()
             return create_app(load(), settings)
 
@@ -96,9 +97,29 @@ def serve(
             listener.close()
             serve_replicas(cluster, build_app, (address, port), max_queue, GRACE_SECONDS, announce)
             return
-        with closing(load()) as model:
+        with ExitStack() as stack:
+            with _importing("foretell.server.app", "foretell.server.listener"):
+                loaded = None if every.all else stack.enter_context(closing(load()))
+            from foretell.server.app import create_app
+            from foretell.server.listener import new_server
+
+            app = create_app(loaded or every.offers(stack, target, draft, config), settings)
             announce()
-            new_server(create_app(model, settings), settings).run([listener])
+            new_server(app, settings).run([listener])
+
+
+@contextmanager
+def _importing(*modules: str) -> Iterator[None]:
+    """Imports them meanwhile. Loading needs the GIL for a moment after each matrix, and must not
+    wait its usual 5 ms for it."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(usual / 25)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.map(import_module, modules)
+            yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _allowed_host(given: str) -> str:

@@ -3,6 +3,10 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
+
+# Told what share of a model's weights this thread has loaded.
+on_loading = ContextVar[Callable[[float], None]]("on_loading", default=lambda share: None)
 
 
 class _Abandoned(BaseException):

@@ -27,6 +27,8 @@ class Budget:
 
     def __init__(self, limit: int = sys.maxsize) -> None:
         self.limit = limit
+        self.ceiling = sys.maxsize  # what the weights leave, where they share a budget with it
+        self.idle_models: Prefixes | None = None  # they go once no prefix is left
         self._models: dict[Prefixes, Model] = {}  # other threads add to it
         self._claims: dict[int, tuple[Cache, int]] = {}  # by the cache's id, with its length
         self._free = ("", 0, 0)  # the last reading: of which device, at what use, and the bytes
@@ -60,7 +62,7 @@ class Budget:
         # Reading the device takes a tenth of a millisecond, too long to do for every claim.
         if self._free[:2] != (model.device, used) or needed > self._free[2]:
             self._free = (model.device, used, model.free_memory() - _HEADROOM)
-        return needed - min(self.limit - used, self._free[2])
+        return needed - min(self.limit - used, self.ceiling - used, self._free[2])
 
     def withdraw(self, cache: Cache) -> None:
         self._claims.pop(id(cache), None)
@@ -70,11 +72,19 @@ class Budget:
 
     @property
     def prefix_bytes(self) -> int:
-        return sum(prefixes.nbytes for prefixes in list(self._models))
+        idle = self.idle_models.nbytes if self.idle_models else 0
+        return idle + sum(prefixes.nbytes for prefixes in list(self._models))
 
     def drop_prefix(self) -> None:
         """Evicts the oldest prefix of the model that has the most bytes of them."""
-        max(list(self._models), key=lambda each: each.nbytes).drop_oldest()
+        largest = max(list(self._models), key=lambda each: each.nbytes)
+        if owner := largest if largest.nbytes else self.idle_models:
+            owner.drop_oldest()
+
+    def shrink(self) -> None:
+        """Drops prefixes until the rest is under the ceiling, if they are enough."""
+        while self.used > self.ceiling and any(each.nbytes for each in list(self._models)):
+            self.drop_prefix()
 
     def refusal(self, model: Model, length: int) -> UnavailableError:
         """The error for a sequence that does not fit even alone."""
@@ -82,7 +92,7 @@ class Budget:
         room = f"cache_memory is {_megabytes(self.limit)}"
         if needed <= self.limit:
             free = self.used + model.free_memory() - _HEADROOM
-            room = f"only {_megabytes(max(0, min(self.limit, free)))} is free"
+            room = f"only {_megabytes(max(0, min(self.limit, self.ceiling, free)))} is free"
         return UnavailableError(
             f"memory ran out: {length} tokens need {_megabytes(needed)} for their keys and values, "
             f"and {room}"

@@ -1,8 +1,9 @@
 """A folder of files that may be lost at any time. Several processes may share it."""
 
+import hashlib
 import os
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import psutil
 
 _UNFINISHED = ".part"  # follows the id of the process that is writing the file
 _CHECK_BYTES = 4
+_MOST_REMEMBERED = 300_000_000  # bytes; the largest tokenizers take 30 MB
 
 
 class CachedFile(NamedTuple):
@@ -89,15 +91,20 @@ class CacheFolder:
             return file.read(size)
         return b""
 
-    def read_whole(self, path: Path) -> bytes | None:
-        """Of a file with no head. It counts as used."""
+    def remembered(self, subfolder: str, key: object, compute: Callable[[], bytes]) -> bytes:
+        """What `compute` gave for a key of this `repr`, now or earlier. Nothing empty is kept."""
+        path = self.path / subfolder / hashlib.sha256(repr(key).encode()).hexdigest()
         with suppress(OSError):
             body = bytearray(max(0, path.stat().st_size - _CHECK_BYTES))
             if self.read(path, b"", body):
                 with suppress(OSError):
                     os.utime(path)
                 return bytes(body)
-        return None
+        answer = compute()
+        with suppress(OSError):
+            if answer and self.make_room(len(answer), _MOST_REMEMBERED, ()) >= len(answer):
+                self.write(path, b"", answer)
+        return answer
 
     def names(self, subfolder: Path) -> Iterator[str]:
         with suppress(OSError):

@@ -71,6 +71,8 @@ class Scheduler:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             with self.between_rounds():
                 self._retire_cancelled()
+        elif not queue.jobs and queue in self.queues:
+            self.queues.remove(queue)
 
     def submit(
         self,

@@ -1,67 +1,148 @@
-"""The language models on this machine, and how each would run. It never uses the network."""
+"""The language models on this machine, and how each would run. Listing uses no network."""
 
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-import huggingface_hub
-
-from foretell.architectures.families import HEADS
+from foretell.architectures.families import HEADS, describe
 from foretell.architectures.loading import open_gguf
 from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf import ollama, places
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
+from foretell.checkpoints.tensors import stamp
+from foretell.core.cache_folder import CacheFolder
 from foretell.core.errors import ForetellError
 from foretell.runtime.building import has_torch, is_native
+from foretell.runtime.downloads import fetch
 from foretell.runtime.sources import Source
+
+# The hub's ids that have no owner. Each means that model, even where it is part of another's name.
+_OWNERLESS = re.compile(r"(distil)?gpt2(-\w+)?")
 
 
 @dataclass(frozen=True)
 class CachedModel:
-    name: str
+    name: str  # as `load` takes it
     family: str
     bytes: int
     backend: str
     draft: str
+    context: int | None = None  # if it is native
+
+    @property
+    def can_run(self) -> bool:
+        return self.backend in ("native", "torch")
+
+    @property
+    def public_name(self) -> str:
+        """It does not say where a file is. LM Studio keeps each under its owner and repository."""
+        path = Path(self.name)
+        return "/".join(path.parts[-3:]) if path.is_absolute() else self.name
+
+
+class Stored(NamedTuple):
+    """Files that may be a language model."""
+
+    name: str
+    weights: Sequence[Path]
+    folder: Folder | None = None  # unless it is GGUF
 
 
 def cached_models() -> list[CachedModel]:
     """In the Hugging Face cache, and then in LM Studio's and Ollama's stores."""
-    try:
-        repositories = huggingface_hub.scan_cache_dir().repos
-    except huggingface_hub.CacheNotFound:
-        repositories = frozenset()
-    found = []
+    return list(filter(None, map(_remembered, stored_models())))
+
+
+def entry_for(name: str) -> CachedModel:
+    """For any model that `load` takes. It is downloaded if need be."""
+    fetch(source := Source.find(name))
+    if isinstance(model := source.origin, GgufCheckpoint):
+        stored = Stored(name, model.paths)
+    else:
+        stored = Stored(name, sorted(model.folder.path.glob("*.safetensors")), model.folder)
+    if not (entry := _remembered(stored)) or not entry.can_run:
+        raise ForetellError(f"{name} cannot run here" + (f": {entry.backend}" if entry else ""))
+    return entry
+
+
+def complete(name: str) -> str:
+    """The name of the one model on this machine that has `name` as a part, or else `name`."""
+    if (
+        not name
+        or "/" in name
+        or name.startswith(ollama.PREFIX)
+        or Path(name).expanduser().exists()
+    ):
+        return name
+    found = [each for each in stored_models() if name.lower() in each.name.lower()]
+    exact = [each for each in found if each.name.lower().endswith(f"/{name.lower()}")]
+    chosen = exact if exact or _OWNERLESS.fullmatch(name) else found
+    names = [each.name for each in chosen if len(chosen) == 1 or _remembered(each)]
+    if len(names) > 1:
+        raise ForetellError(f"{name} is part of several names: {', '.join(names)}")
+    return names[0] if names else name
+
+
+def stored_models() -> Iterator[Stored]:
+    repositories = hub.cached_repositories()
     for name in sorted(each.repo_id for each in repositories if each.repo_type == "model"):
         path = hub.cached_snapshot(name)
         if path and hub.is_loadable(path):
-            with suppress(ForetellError):  # an adapter, or a model that needs remote code
-                checkpoint = Checkpoint(Folder(name, path, path.name))
-                if _writes_text(checkpoint):
-                    found.append(_entry(checkpoint))
+            yield Stored(name, sorted(path.glob("*.safetensors")), Folder(name, path, path.name))
         files = hub.cached_files(name, "*.gguf")
-        for file in files.keys() & places.models_among(files):
-            found.append(_gguf_entry(f"{name}:{places.quantization_of(file)}", files[file]))
-    found += [_gguf_entry(str(path), path) for path in places.lm_studio_models()]
+        for file in sorted(files.keys() & places.models_among(files)):
+            yield _gguf(f"{name}:{places.quantization_of(file)}", files[file])
+    yield from (_gguf(str(path), path) for path in places.lm_studio_models())
     for name in ollama.names():
         with suppress(ForetellError):
-            found.append(_gguf_entry(name, ollama.find(name).file))
-    return found
+            yield _gguf(name, ollama.find(name).file)
 
 
-def _gguf_entry(name: str, first: Path) -> CachedModel:
-    paths = [first.with_name(file) for file in places.parts_of(first.name)]
-    size = sum(path.stat().st_size for path in paths if path.exists())
+def _gguf(name: str, first: Path) -> Stored:
+    return Stored(name, [first.with_name(file) for file in places.parts_of(first.name)])
+
+
+def _remembered(stored: Stored) -> CachedModel | None:
+    """Finding a model's draft takes its tokenizer, which would be a second for each in the list."""
+    files = sorted(stored.folder.path.iterdir()) if stored.folder else stored.weights
+    key = (stored.name, [stamp(file) for file in files if file.exists()], has_torch(), _code())
+    folder = CacheFolder("configs")
+    answer = folder.remembered("listed", key, lambda: json.dumps(_fields(stored)).encode())
+    return CachedModel(**fields) if (fields := json.loads(answer)) else None
+
+
+@cache
+def _code() -> str:
+    stamps = sorted(map(stamp, Path(__file__).parents[1].rglob("*.py")))
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()
+
+
+def _fields(stored: Stored) -> dict[str, object] | None:
+    name, size = stored.name, sum(path.stat().st_size for path in stored.weights if path.exists())
     try:
-        checkpoint = open_gguf(name, paths)
-        return CachedModel(name, checkpoint.config.model_type, size, "native", _draft(checkpoint))
-    except ForetellError as error:
-        return CachedModel(name, "-", size, f"none: {error}", "-")
+        model = Checkpoint(stored.folder) if stored.folder else open_gguf(name, [*stored.weights])
+        if isinstance(model, Checkpoint) and not _writes_text(model):
+            return None
+        runs_natively = isinstance(model, GgufCheckpoint) or is_native(model)
+        backend = "native" if runs_natively else "torch" if has_torch() else "torch (not installed)"
+        context = describe(model).context if runs_natively else None
+        family, draft = model.config.model_type, _draft(stored.folder or model)
+        return asdict(CachedModel(name, family, size, backend, draft, context))
+    except ForetellError as error:  # in a folder: an adapter, or a model that needs remote code
+        return (
+            None if stored.folder else asdict(CachedModel(name, "-", size, f"none: {error}", "-"))
+        )
 
 
-def _draft(model: Folder | GgufCheckpoint) -> str:
+def _draft(model: object) -> str:
     source = Source.find(model)
     is_whole = not isinstance(source.origin, Checkpoint) or source.origin.is_downloaded
     drafts = [each.name for each in source.candidates(heads=is_whole)]
@@ -72,14 +153,3 @@ def _writes_text(checkpoint: Checkpoint) -> bool:
     config = checkpoint.config
     heads = (name.endswith(HEADS) for name in config.architectures or ())
     return all(heads) and not config.is_encoder_decoder
-
-
-def _entry(checkpoint: Checkpoint) -> CachedModel:
-    fallback = "torch" if has_torch() else "torch (not installed)"
-    return CachedModel(
-        name=checkpoint.name,
-        family=checkpoint.config.model_type,
-        bytes=sum(file.stat().st_size for file in checkpoint.folder.path.glob("*.safetensors")),
-        backend="native" if is_native(checkpoint) else fallback,
-        draft=_draft(checkpoint.folder),
-    )

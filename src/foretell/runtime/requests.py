@@ -20,7 +20,6 @@ from foretell.engine.request import Request
 from foretell.runtime.defaults import Defaults
 from foretell.settings.declaration import declared
 from foretell.settings.options import Options, checked
-from foretell.text.lark import Lark
 from foretell.text.response_format import ResponseFormat
 from foretell.text.tokenizer import Prompt, Tokenizer
 
@@ -118,15 +117,12 @@ class RequestBuilder:
             prompt = self.encode("prompt", prompt, special=True) if prompt else []
         elif not isinstance(prompt, list | tuple | range | np.ndarray):
             raise checks.refusal("the prompt", "text, chat messages or token ids", prompt)
-        lark = Lark()
-        rule = response_format.rule(lark) if response_format else None
-        compiled = self.chat.grammars.compile(lark, rule) if rule else None
         return Request(
             prompt=tuple(cast(Sequence[int], prompt)),
             ends=self.defaults.ends,
             continues_prompt=True,
             parser=PLAIN_TEXT,
-            grammar=compiled,
+            grammar=self.chat.compile(response_format) if response_format else None,
             decode=decode,
         )
 

@@ -14,6 +14,7 @@ from foretell.checkpoints.draft_record import DraftRecord
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.gguf.ollama import NO_MODELFILE
+from foretell.checkpoints.gguf.tokens import Tokens
 from foretell.checkpoints.heads import refuse_head
 from foretell.core import checks
 from foretell.core.errors import ForetellError
@@ -26,6 +27,8 @@ from foretell.settings.drafts import (
     name_of,
 )
 from foretell.settings.spec import ModelSpec
+from foretell.text.gguf import with_start_token
+from foretell.text.templates import read_template
 from foretell.text.tokenizer import Tokenizer
 
 log = logging.getLogger("foretell")
@@ -42,7 +45,13 @@ class Source:
 
     @staticmethod
     def of(spec: ModelSpec) -> "Source":
-        return Source.find(spec.model, spec.tokenizer, spec.revision, spec.adapter)
+        template = spec.chat_template and read_template(spec.chat_template)
+        source = Source.find(spec.model, spec.tokenizer, spec.revision, spec.adapter)
+        if not template:
+            return source
+        if isinstance(source.origin, GgufCheckpoint):
+            template = with_start_token(template, Tokens(source.origin.metadata))
+        return replace(source, tokenizer=source.tokenizer.with_template(template))
 
     @staticmethod
     def find(

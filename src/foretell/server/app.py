@@ -3,11 +3,12 @@
 import asyncio
 import json
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -24,19 +25,23 @@ from foretell.server.errors import error_response
 from foretell.server.exchange import Exchange, Exchanges
 from foretell.server.guards import Guards, credentials
 from foretell.server.metrics import Metrics
+from foretell.server.offers import Offers, OneModel
+from foretell.server.page import add_page
 from foretell.server.replies import LEAD, Reply, Serving
 from foretell.server.routes import ROUTES
 from foretell.server.settings import Settings
 
 _PLANNERS = 2  # threads that parse and tokenize, which takes about a hundred times a body's size
 
+_Value = TypeVar("_Value")
+
 
 class Service:
-    def __init__(self, model: LoadedModel, settings: Settings) -> None:
-        self._model = model
+    def __init__(self, offers: Offers, settings: Settings) -> None:
+        self._offers = offers
         self._settings = settings
         self._places = 0  # taken in the queue
-        self._metrics = Metrics(model, lambda: self._places)
+        self._metrics = Metrics(offers.engine, lambda: self._places)
         self._started = int(time.time())
         self._planners = ThreadPoolExecutor(_PLANNERS, "foretell-planner")
 
@@ -47,20 +52,19 @@ class Service:
             return error_response(error, request.url.path)
 
     async def models(self) -> Json:
-        return {"object": "list", "data": [await self.model(self._settings.name)]}
+        common = {"object": "model", "created": self._started, "owned_by": "foretell"}
+        listed = await asyncio.to_thread(self._offers.listed)
+        return {"object": "list", "data": [{"id": n} | common | own for n, own in listed.items()]}
 
     async def model(self, name: str) -> Json:
-        self._check_model(name)
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "foretell",
-            "max_model_len": self._model.requests.context,
-        }
+        await asyncio.to_thread(self._offers.named, name)
+        for each in (await self.models())["data"]:
+            if each["id"] == name:
+                return dict(each)
+        raise HTTPException(404, "this server has no such model")
 
     async def health(self) -> Json:
-        if reason := self._model.engine.scheduler.stopped:
+        if reason := self._offers.engine.scheduler.stopped:
             raise UnavailableError(reason)
         return {"status": "ok"}
 
@@ -72,33 +76,35 @@ class Service:
         kind, route = ROUTES[request.scope["route"].path]
         keys = credentials(request.headers)
 
-        def read(data: bytes) -> tuple[bool, Reply | Json]:
+        def read(data: bytes) -> tuple[Named, str]:
             with explained("the body is not JSON"):
                 fields = json.loads(data)
             body = kind.model_validate(fields)
-            self._check_model(body.model or self._settings.name)
-            serving = Serving(self._model, self._settings, exchange, body.scope(keys))
             exchange.warnings = body.warnings()
-            return isinstance(body, Body) and bool(body.stream), route(serving, body)
+            return body, self._offers.named(body.model)
 
         with self._taking(1):
-            data = b"".join([part async for part in request.stream()])
-            streams, reply = await asyncio.wrap_future(self._planners.submit(read, data))
+            body, name = await self._plan(read, b"".join([part async for part in request.stream()]))
+            loading = exchange.held.enter_context(self._offers.hold(name))
+            if not loading.done():
+                await _unless_left(request, asyncio.wrap_future(loading))
+            model, settings = loading.result(), replace(self._settings, name=name)
+            scope = b"" if settings.has_one_client else body.scope(keys)
+            reply = await self._plan(route, Serving(model, settings, exchange, scope), body)
         exchange.held.enter_context(
             self._taking(len(reply.requests) if isinstance(reply, Reply) else 1)
         )
         if not isinstance(reply, Reply):
             return json_response(reply)
-        listener = self._model.listen(reply.requests, LEAD)
+        listener = model.listen(reply.requests, LEAD)
         exchange.held.callback(self._metrics.count, exchange.stats)
         exchange.held.callback(listener.cancel)
-        if streams:  # which itself notices a client that leaves
+        if isinstance(body, Body) and body.stream:  # which itself notices a client that leaves
             return StreamingResponse(reply.stream(listener), media_type="text/event-stream")
         return json_response(await _unless_left(request, reply.respond(listener)))
 
-    def _check_model(self, name: str) -> None:
-        if name != self._settings.name:
-            raise HTTPException(404, f"this server has only the model {self._settings.name}")
+    def _plan(self, work: Callable[..., _Value], *arguments: object) -> Awaitable[_Value]:
+        return asyncio.wrap_future(self._planners.submit(work, *arguments))
 
     @contextmanager
     def _taking(self, places: int) -> Iterator[None]:
@@ -114,9 +120,9 @@ class Service:
             self._places -= places
 
 
-async def _unless_left(request: Request, work: Coroutine[Any, Any, Json]) -> Json:
+async def _unless_left(request: Request, work: Awaitable[_Value]) -> _Value:
     """The body has been read, so all that can still be received is the client's leaving."""
-    answer, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    answer, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not answer.done():
@@ -134,8 +140,9 @@ def _described(path: str, body: type[Named]) -> Json:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def create_app(model: LoadedModel, settings: Settings) -> FastAPI:
-    service = Service(model, settings)
+def create_app(models: LoadedModel | Offers, settings: Settings) -> FastAPI:
+    offers = OneModel(settings.name, models) if isinstance(models, LoadedModel) else models
+    service = Service(offers, settings)
     app = FastAPI(title="Foretell", version=version("foretell"), docs_url=None, redoc_url=None)
     for path, (body, route) in ROUTES.items():
         app.post(path, name=route.__name__, openapi_extra=_described(path, body))(service.post)
@@ -143,6 +150,7 @@ def create_app(model: LoadedModel, settings: Settings) -> FastAPI:
     app.get("/v1/models/{name:path}")(service.model)
     app.get("/health")(service.health)
     app.get("/metrics")(service.metrics)
+    add_page(app)
 
     async def handle(request: Request, error: Exception) -> Response:
         return error_response(error, request.url.path)

@@ -32,15 +32,16 @@ class Block:
 class BlocksReply(Reply):
     """Agents run a call as soon as its block is closed, so one that is cut off never is."""
 
-    def __init__(self, serving: Serving, request: Request) -> None:
-        super().__init__(serving, [request])
+    def __init__(self, serving: Serving, *requests: Request) -> None:
+        """It has one request, or none if that was refused."""
+        super().__init__(serving, requests)
         self.blocks: list[Block] = []
 
     @abstractmethod
     def opened(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def added(self, block: Block, text: str) -> Json: ...
+    def added(self, block: Block, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
     def closed(self, block: Block) -> Iterator[Json]: ...
@@ -62,13 +63,13 @@ class BlocksReply(Reply):
             self.blocks[-1].is_cut = piece.result.finish_reason == "length"
             yield from self._close(unsent)
         elif unsent:
-            yield self.added(self.blocks[-1], unsent)
+            yield from self.added(self.blocks[-1], unsent)
 
     def _is_in(self, kind: PartKind) -> bool:
         return bool(self.blocks) and self.blocks[-1].kind == kind
 
     def _close(self, unsent: str) -> Iterator[Json]:
         if unsent:
-            yield self.added(self.blocks[-1], unsent)
+            yield from self.added(self.blocks[-1], unsent)
         if self.blocks and not self.blocks[-1].is_cut_call:
             yield from self.closed(self.blocks[-1])

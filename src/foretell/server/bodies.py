@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
-from foretell.core.errors import ForetellError, explained
+from foretell.core.errors import ForetellError
 from foretell.core.sampling import Sampling
 from foretell.server.encoding import Json
 from foretell.server.settings import MOST_STOP_CHARACTERS, MOST_STOPS
 from foretell.server.unimplemented import NEUTRALS, Neutrals, refuse_unimplemented
 from foretell.settings.declaration import Place, declared
 from foretell.settings.options import Options
+from foretell.text.response_format import schema_format
 
 _Item = TypeVar("_Item")
 
@@ -171,12 +172,6 @@ def _guided(given: Json) -> list[Json]:
     formats = [{"type": kind, kind: given[kind]} for kind in _TEXT_CONSTRAINTS if given.get(kind)]
     formats += [schema_format(given["json"])] if given.get("json") is not None else []
     return formats + ([{"type": "json_object"}] if given.get("json_object") else [])
-
-
-def schema_format(schema: object) -> Json:
-    with explained("the schema is not JSON"):
-        schema = json.loads(schema) if isinstance(schema, str) else schema
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
 def with_effort(options: Options, effort: Effort | None) -> Options:

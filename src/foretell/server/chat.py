@@ -41,6 +41,7 @@ class ChatBody(ChoicesBody):
     reasoning_effort: Effort | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    show_drafting: bool | None = None  # progress, times, and who guessed each token
 
     def turns(self) -> list[Json]:
         return [dict(message) for message in self.messages]
@@ -53,6 +54,7 @@ class ChatBody(ChoicesBody):
             "tool_choice": self.tool_choice or self.function_call,
             "parallel_tool_calls": False if self.is_legacy else self.parallel_tool_calls,
             "continue_final_message": bool(self.continue_final_message),
+            "trace": bool(self.show_drafting),
         }
         if self.add_generation_prompt is False:
             variables = options.get("chat_template_kwargs") or {}
@@ -86,7 +88,10 @@ class ChatChoice(Choice):
             for token, (logprob, top) in zip(piece.tokens, scores_of(piece), strict=True)
         )
         logprobs = {"content": entries} if piece.logprobs else None
-        return {"delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        choice: Json = {"delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        if piece.round:
+            choice["sources"] = [[each.text, each.source] for each in piece.round.emitted]
+        return choice
 
     def body(self, deltas: Sequence[Json], result: Result) -> Json:
         message = dict(result.message)
@@ -119,8 +124,24 @@ class ChatChoice(Choice):
         }
 
 
+class ShownReply(ChoicesReply):
+    """For a request with `show_drafting`."""
+
+    patience = 0.5
+
+    def waiting(self) -> Json | None:
+        progress = self.serving.exchange.progress
+        return progress and self._head | {"choices": [], "progress": progress._asdict()}
+
+    def extras(self) -> Json:
+        times = {name: self.total(name) for name in ("prefill_seconds", "decode_seconds")}
+        return super().extras() | {"timings": times}
+
+
 def chat(serving: Serving, body: ChatBody) -> ChoicesReply:
     request = serving.read(body.turns(), serving.options(body), body)
     requests = (replace(request, choice=choice) for choice in range(body.n or 1))
     choices = [ChatChoice(serving, each, is_legacy=body.is_legacy) for each in requests]
-    return ChoicesReply(serving, body, choices, is_chat=True)
+    return (ShownReply if body.show_drafting else ChoicesReply)(
+        serving, body, choices, is_chat=True
+    )

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from foretell.chat.messages import text_of
+from foretell.chat.contents import text_of
 from foretell.core.results import Piece, Result, Score
 from foretell.engine.request import Request
 from foretell.server.bodies import Body

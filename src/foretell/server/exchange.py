@@ -11,11 +11,12 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foretell.core.results import Progress, Stats, ratio
+from foretell.server.page import FILES, MARKDOWN
 
 log = logging.getLogger("foretell")
 
 _KEY = "foretell.exchange"
-_POLLED = ("/health", "/metrics")
+_POLLED = ("/health", "/metrics", "/v1/models", MARKDOWN, *FILES)
 _PROGRESS_SECONDS = 10  # between lines in the log
 
 

@@ -9,7 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foretell.server.errors import error_response
-from foretell.server.hosts import is_allowed
+from foretell.server.hosts import is_allowed, own_origins
+from foretell.server.page import FILES
 from foretell.server.settings import MOST_BODY_BYTES, Settings
 
 
@@ -54,9 +55,10 @@ class Guards:
             name = reprlib.repr(headers["host"])
             return HTTPException(403, f"the Host {name} is not allowed; see --allow-host")
         # Withholding CORS headers would not do: a page could still start work that it cannot read.
-        if "origin" in headers and not {"*", headers["origin"]} & {*settings.origins}:
+        allowed = {*settings.origins, *own_origins(headers.get("host", ""), settings.hosts)}
+        if "origin" in headers and not {"*", headers["origin"]} & allowed:
             return HTTPException(403, "this origin is not allowed; see --allow-origin")
-        if is_guarded and settings.api_key:
+        if is_guarded and settings.api_key and scope["path"] not in FILES:
             right = settings.api_key.encode()
             keys = (key.encode("latin-1") for key in credentials(headers))
             if not any(secrets.compare_digest(key, right) for key in keys):

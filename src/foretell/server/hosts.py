@@ -7,6 +7,7 @@ requests still carry that name as their Host.
 import ipaddress
 import re
 from collections.abc import Collection
+from contextlib import suppress
 
 ANY_HOST = "*"
 
@@ -23,6 +24,16 @@ def is_allowed(authority: str, allowed: Collection[str]) -> bool:
     """Loopback names always are."""
     name = host_name(authority)
     return ANY_HOST in allowed or (name is not None and (name in allowed or _is_loopback(name)))
+
+
+def own_origins(authority: str, allowed: Collection[str]) -> list[str]:
+    """Those of the server's own page. Where any name is allowed, a page under an unlisted one could
+    be a stranger's. Nobody can point an address elsewhere."""
+    with suppress(ValueError):
+        if not is_allowed(authority, set(allowed) - {ANY_HOST}):
+            ipaddress.ip_address(host_name(authority) or "")
+        return [f"{scheme}://{authority}" for scheme in ("http", "https")]
+    return []
 
 
 def _is_loopback(name: str) -> bool:

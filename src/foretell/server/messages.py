@@ -23,13 +23,16 @@ class MessagesReply(BlocksReply):
         usage = {"input_tokens": len(self.requests[0].prompt), "output_tokens": 0}
         yield {"type": "message_start", "message": self._head() | {"content": [], "usage": usage}}
 
+    def waiting(self) -> Json:
+        return {"type": "ping"}
+
     def opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _block(block)}
 
-    def added(self, block: Block, text: str) -> Json:
+    def added(self, block: Block, text: str) -> Iterator[Json]:
         kind, key = _DELTAS[block.kind]
         delta = {"type": kind, key: text}
-        return {"type": "content_block_delta", "index": block.index, "delta": delta}
+        yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
     def closed(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from foretell.chat.messages import text_of
+from foretell.chat.contents import text_of
 from foretell.core import checks
 from foretell.core.errors import ForetellError
 from foretell.server.bodies import Body, Effort, Many
@@ -67,7 +67,7 @@ class MessagesBody(Body):
         choice = self.tool_choice or {"type": "auto"}
         named = {"any": "required", "auto": "auto", "none": "none"}.get(str(choice.get("type")))
         options = super().options() | {
-            "tools": list(map(_function, self.tools or ())),
+            "tools": [_function(tool) for tool in self.tools or () if not _is_search(tool)],
             "tool_choice": named or {"name": choice.get("name")},
             "parallel_tool_calls": False if choice.get("disable_parallel_tool_use") else None,
             "continue_final_message": self.messages[-1].role == "assistant",
@@ -113,6 +113,11 @@ def _keeps_all(edit: Json) -> bool:
     return is_thinking and edit.get("keep") in ("all", {"type": "all"})
 
 
+def _is_search(tool: Json) -> bool:
+    """The server's own search among deferred tools. Those are all offered, which leaves it none."""
+    return str(tool.get("type")).startswith("tool_search_tool_")
+
+
 def _function(tool: Json) -> Json:
     if "input_schema" not in tool:
         name = tool.get("type") or tool.get("name")
@@ -137,7 +142,7 @@ def _turns(message: Message) -> Iterator[Json]:
     texts, turn, has_results = [], Json(role=message.role), False
     for block in message.content:
         match block:
-            case {"type": "text"}:
+            case {"type": "text" | "document" | "search_result"}:
                 texts.append(_text(text_of([block])))
             case {"type": "thinking", "thinking": text}:
                 turn.setdefault("reasoning_content", []).append(_text(text))
@@ -146,12 +151,12 @@ def _turns(message: Message) -> Iterator[Json]:
                 turn.setdefault("tool_calls", []).append(call)
             case {"type": "tool_result"}:
                 result, has_results = block.get("content"), True
-                result = f"Error: {text_of(result)}" if block.get("is_error") else result
+                result = "Error: " * bool(block.get("is_error")) + text_of(result, from_tool=True)
                 yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
             case {"type": "redacted_thinking"}:  # encrypted, and only Anthropic's models read it
                 pass
             case _:
-                expected = "text, thinking, tool_use or tool_result"
+                expected = "text, a document of text, thinking, tool_use or tool_result"
                 raise checks.refusal("each block of content", expected, block.get("type"))
     if has_results and all(_is_reminder(each["text"]) for each in texts):
         turn["role"] = "system"

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from foretell.core.results import Stats
-from foretell.runtime.loaded import LoadedModel
+from foretell.engine.caches import Caches
+from foretell.runtime.engine import Engine
 
 _COUNTED = {
     "prompt_tokens": "Prompt tokens.",
@@ -21,7 +22,7 @@ _COUNTED = {
 class Metrics:
     """Totals are over finished choices."""
 
-    def __init__(self, model: LoadedModel, places: Callable[[], int]) -> None:
+    def __init__(self, engine: Engine, places: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._counters = {
@@ -29,15 +30,23 @@ class Metrics:
             for field, text in _COUNTED.items()
         }
         self._prefill = Histogram("foretell_prefill_seconds", "Time on prompts.", registry=registry)
-        scheduler, caches = model.engine.scheduler, model.queue.loop.caches
+        scheduler, budget = engine.scheduler, engine.budget
+
+        def total(read: Callable[[Caches], int]) -> Callable[[], int]:
+            return lambda: sum(read(queue.loop.caches) for queue in list(scheduler.queues))
+
         for name, text, read in (
             ("choices", "Choices running or waiting.", lambda: len(scheduler)),
             ("queue_places", "Those, and requests being read or sent.", places),
-            ("caches_held", "Caches of running choices.", lambda: len(caches)),
-            ("prefix_cache_bytes", "The target's prefix cache.", lambda: caches.prefixes.nbytes),
-            ("cache_memory_bytes", "All keys and values.", lambda: caches.budget.used),
-            ("cache_memory_limit_bytes", "Their budget.", lambda: caches.budget.limit),
-            ("preemptions", "Times that a choice has been set aside.", lambda: caches.preemptions),
+            ("caches_held", "Caches of running choices.", total(len)),
+            ("prefix_cache_bytes", "Targets' prefixes.", total(lambda own: own.prefixes.nbytes)),
+            ("cache_memory_bytes", "All keys and values.", lambda: budget.used),
+            (
+                "cache_memory_limit_bytes",
+                "Their budget.",
+                lambda: min(budget.limit, budget.ceiling),
+            ),
+            ("preemptions", "Times that one was set aside.", total(lambda own: own.preemptions)),
         ):
             Gauge(f"foretell_{name}", text, registry=registry).set_function(read)
 

@@ -19,7 +19,6 @@ from foretell.settings.options import Options, merged
 from foretell.text.tokenizer import Prompt
 
 LEAD = 32  # rounds that a job may run ahead of a slow reader, who then holds up only itself
-_PING_SECONDS = 10  # clients give up on a silent stream, and a long prompt takes minutes
 _UNSET: tuple[object, ...] = (None, "", [])
 
 
@@ -55,14 +54,20 @@ class Serving:
 
 class Reply(ABC):
     names_events = True  # each event's type is also the event's name in the stream
+    patience: float = 10  # seconds; clients give up on a silent stream, and a prompt takes minutes
 
     def __init__(self, serving: Serving, requests: Sequence[Request]) -> None:
         self.serving = serving
         self.requests = requests
         self.results: dict[int, Result] = {}  # by the request's index
+        self.refusal: Exception | None = None  # that must come within the stream
 
     def begin(self) -> Iterable[Json]:
         return ()
+
+    def waiting(self) -> Json | None:
+        """The event that ends a silence. None is a comment."""
+        return None
 
     @abstractmethod
     def advance(self, index: int, piece: Piece) -> Iterable[Json]:
@@ -128,9 +133,16 @@ class Reply(ABC):
     async def _events(self, listener: Listener) -> AsyncIterator[Json | None]:
         for event in self.begin():
             yield event
-        async for news in listener.pieces(_PING_SECONDS):
-            for each in self._receive(*news) if news else [None]:
+        if self.refusal:
+            raise self.refusal
+        sent = time.monotonic()
+        async for news in listener.pieces(self.patience):
+            events: Sequence[Json | None] = self._receive(*news) if news else []
+            if not events and (not news or time.monotonic() > sent + self.patience):
+                events = [self.waiting()]
+            for each in events:
                 yield each
+                sent = time.monotonic()
         for event in self.end():
             yield event
 

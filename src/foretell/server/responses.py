@@ -1,119 +1,34 @@
 """/v1/responses, without state: a client sends the whole conversation each time."""
 
+import json
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import count
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
-
-from foretell.core import checks
-from foretell.core.errors import ForetellError
+from foretell.core.errors import AnswerError, ContextLengthError
 from foretell.engine.request import Request
 from foretell.server.blocks import Block, BlocksReply
-from foretell.server.bodies import Body, Effort, Many, with_effort
 from foretell.server.encoding import Json
 from foretell.server.errors import Failure
 from foretell.server.replies import Serving
-from foretell.server.toolbox import Address, Toolbox, is_offline_search
-from foretell.server.unimplemented import refuse_unimplemented
-from foretell.settings.options import Options
+from foretell.server.responses_body import ResponsesBody
+from foretell.server.toolbox import input_of
+from foretell.text.response_format import ResponseFormat
 
-_STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _ECHOED = {"instructions", "temperature", "top_p", "text", "metadata"}
 _TEXT_TYPES = {"content": "output_text", "reasoning": "reasoning_text"}
-_LOGPROBS = "message.output_text.logprobs"
-_REASONING_NEUTRALS = {"context": ("auto",), "mode": ("standard",)}
-
-
-class Reasoning(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    effort: Effort | None = None
-
-
-class ResponsesBody(Body):
-    input: str | Many[Json]
-    instructions: str | None = None
-    tools: Many[Json] | None = None
-    tool_choice: str | Json | None = None
-    parallel_tool_calls: bool | None = None
-    text: Json | None = None
-    reasoning: Reasoning = Reasoning()
-    include: Many[str] | None = None
-    metadata: Json | None = None
-
-    @cached_property
-    def toolbox(self) -> Toolbox:
-        return Toolbox(self.tools or ())
-
-    def options(self) -> Options:
-        refuse_unimplemented(self.text or {}, {"verbosity": ("medium",)}, "text.")
-        refuse_unimplemented(self.reasoning.model_extra or {}, _REASONING_NEUTRALS, "reasoning.")
-        if _LOGPROBS in (self.include or ()):
-            raise ForetellError(f"include cannot hold {_LOGPROBS}; /v1/chat/completions has them")
-        return with_effort(super().options(), self.reasoning.effort) | {
-            "tools": self.toolbox.functions,
-            "tool_choice": self.tool_choice,
-            "parallel_tool_calls": self.parallel_tool_calls,
-        }
-
-    def warnings(self) -> dict[str, str]:
-        if any(map(is_offline_search, self.tools or ())):
-            return {"web_search": "this server has no copy of the web, so it could find nothing"}
-        return {}
-
-    def turns(self) -> list[Json]:
-        if stateful := [name for name in _STATEFUL if (self.model_extra or {}).get(name)]:
-            raise ForetellError(f"this server stores nothing, so it takes no {stateful[0]}")
-        turns = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        ):
-            _add(turns, item, self.toolbox)
-        if not turns:
-            raise ForetellError("input is empty")
-        return turns
-
-    def _own_format(self) -> Json | None:
-        given = (self.text or {}).get("format")
-        if not isinstance(given, dict | None):
-            raise checks.refusal("text.format", "an object", given)
-        return given
-
-
-def _add(turns: list[Json], item: Json, toolbox: Toolbox) -> None:
-    """The items of one of the model's turns become one message."""
-
-    def own_turn(*later_keys: str) -> Json:
-        if not turns or turns[-1]["role"] != "assistant" or any(map(turns[-1].get, later_keys)):
-            turns.append({"role": "assistant", "content": ""})
-        return turns[-1]
-
-    match {"type": "message", **item}:
-        case {"type": "message", "role": "assistant", "content": content}:
-            own_turn("content")["content"] = content
-        case {"type": "message", "role": role, "content": content}:
-            turns.append({"role": role, "content": content})
-        case {"type": "reasoning"}:
-            text = item.get("content") or item.get("summary")
-            own_turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
-        case {"type": "function_call", "call_id": call_id, "name": str(name)}:
-            name = toolbox.name_of(Address(item.get("namespace"), name))
-            call = {"id": call_id, "function": item | {"name": name}}
-            own_turn().setdefault("tool_calls", []).append(call)
-        case {"type": "function_call_output", "call_id": call_id, "output": output}:
-            turns.append({"role": "tool", "tool_call_id": call_id, "content": output})
-        case other:
-            expected = "a whole message, reasoning, function_call or function_call_output"
-            raise checks.refusal("each item of input", expected, other["type"])
 
 
 class ResponsesReply(BlocksReply):
-    def __init__(self, serving: Serving, request: Request, body: ResponsesBody) -> None:
-        super().__init__(serving, request)
+    def __init__(self, serving: Serving, body: ResponsesBody, *requests: Request) -> None:
+        super().__init__(serving, *requests)
         self._numbers = count()
         self._toolbox = body.toolbox
+        self._grammars = {  # compiled here, off the event loop
+            name: serving.model.requests.chat.compile(format)
+            for name, each in body.toolbox.by_name.items()
+            if (format := ResponseFormat.read(each.format))
+        }
         self._head = {name: getattr(body, name) for name in _ECHOED} | {
             "id": f"resp_{serving.exchange.id}",
             "object": "response",
@@ -134,25 +49,36 @@ class ResponsesReply(BlocksReply):
         yield self._event("created", response=self._head)
         yield self._event("in_progress", response=self._head)
 
+    def waiting(self) -> Json:
+        """Codex CLI's idle limit is reset by events, and not by comments."""
+        return self._event("in_progress", response=self._head)
+
     def opened(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"}
+        item = self._item(block, is_whole=False) | {"status": "in_progress"}
         if block.kind != "call":
             item["content"] = []
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._event("content_part.added", **self._place(block), part=_part(block))
 
-    def added(self, block: Block, text: str) -> Json:
-        kind = _TEXT_TYPES.get(block.kind, "function_call_arguments")
-        return self._event(f"{kind}.delta", **self._place(block), delta=text, logprobs=[])
+    def added(self, block: Block, text: str) -> Iterator[Json]:
+        """Only a function's arguments are the JSON that the model writes. Others come whole."""
+        if block.kind != "call" or self._toolbox.called(block.name).kind == "function":
+            kind = _TEXT_TYPES.get(block.kind, "function_call_arguments")
+            yield self._event(f"{kind}.delta", **self._place(block), delta=text, logprobs=[])
 
     def closed(self, block: Block) -> Iterator[Json]:
-        place = self._place(block)
-        if block.kind == "call":
-            name = self._toolbox.address_of(block.name).name
-            yield self._event(
-                "function_call_arguments.done", **place, name=name, arguments=block.text
-            )
+        place, tool = self._place(block), self._toolbox.called(block.name)
+        if block.kind == "call" and tool.kind == "custom":
+            text = input_of(block.name, block.text)
+            if (grammar := self._grammars.get(block.name)) and not grammar.accepts(text):
+                raise AnswerError(f"the model's call to {block.name!r} breaks the tool's grammar")
+            yield self._event("custom_tool_call_input.delta", **place, delta=text)
+            yield self._event("custom_tool_call_input.done", **place, input=text)
+        elif block.kind == "call":
+            if tool.kind == "function":
+                done = {"name": tool.address.name, "arguments": block.text}
+                yield self._event("function_call_arguments.done", **place, **done)
         else:
             yield self._event(
                 f"{_TEXT_TYPES[block.kind]}.done", **place, text=block.text, logprobs=[]
@@ -165,7 +91,8 @@ class ResponsesReply(BlocksReply):
         yield self._event(response["status"], response=response)
 
     def failed(self, failure: Failure) -> Json:
-        error = {"code": "server_error", "message": failure.message}
+        is_full = failure.code == "context_length_exceeded"
+        error = {"code": failure.code if is_full else "server_error", "message": failure.message}
         return self._event("failed", response=self._head | {"status": "failed", "error": error})
 
     def whole(self) -> Json:
@@ -186,16 +113,29 @@ class ResponsesReply(BlocksReply):
             **self.extras(),
         }
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: Block, *, is_whole: bool = True) -> Json:
         item = {"id": self._id(block), "status": "incomplete" if block.is_cut else "completed"}
         if block.kind == "call":
-            namespace, name = self._toolbox.address_of(block.name)
-            call = {"call_id": block.id, "name": name, "arguments": block.text}
-            place = {"namespace": namespace} if namespace else {}
-            return {"type": "function_call", **item, **call, **place}
+            return item | self._call(block, is_whole=is_whole and not block.is_cut)
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
         return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
+
+    def _call(self, block: Block, *, is_whole: bool) -> Json:
+        (namespace, name), kind, *_ = self._toolbox.called(block.name)
+        call: Json = {"call_id": block.id}
+        if kind == "tool_search":
+            arguments = json.loads(block.text) if is_whole else {}
+            return call | {
+                "type": "tool_search_call",
+                "execution": "client",
+                "arguments": arguments,
+            }
+        call |= {"name": name} | ({"namespace": namespace} if namespace else {})
+        if kind == "custom":
+            text = input_of(name, block.text) if is_whole else ""
+            return call | {"type": "custom_tool_call", "input": text}
+        return call | {"type": "function_call", "arguments": block.text}
 
     def _id(self, block: Block) -> str:
         prefix = {"call": "fc", "reasoning": "rs", "content": "msg"}[block.kind]
@@ -214,4 +154,13 @@ def _part(block: Block) -> Json:
 
 
 def responses(serving: Serving, body: ResponsesBody) -> ResponsesReply:
-    return ResponsesReply(serving, serving.read(body.turns(), serving.options(body), body), body)
+    try:
+        return ResponsesReply(
+            serving, body, serving.read(body.turns(), serving.options(body), body)
+        )
+    except ContextLengthError as error:
+        if not body.stream:
+            raise
+        reply = ResponsesReply(serving, body)  # Codex CLI knows a full context only in this form
+        reply.refusal = error.with_traceback(None)
+        return reply

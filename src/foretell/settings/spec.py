@@ -26,6 +26,7 @@ class ModelSpec:
     max_context: Annotated[int | None, Setting("Tokens of prompt and answer.", 2)] = None
     compile: Annotated[bool | None, Setting("Compile the pass, on the torch back end.")] = None
     tokenizer: Any = None
+    chat_template: Annotated[Location | None, Setting("A Jinja file, for a broken one.")] = None
     cache: Annotated[
         str | None, Setting("Hold keys and values as", choices=("f32", "f16", "int8"))
     ] = None

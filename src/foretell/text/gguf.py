@@ -109,16 +109,18 @@ def build(name: str, metadata: Mapping[str, Any]) -> PlainTokenizer:
     return PlainTokenizer(inner, by_role, reference)
 
 
+def with_start_token(template: str, tokens: Tokens) -> str:
+    """llama.cpp puts the start token before a chat as before any prompt, so some templates leave
+    it out. Here they write it."""
+    if tokens.start is None or "bos_token" in template or tokens.texts[tokens.start] in template:
+        return template
+    return _WRITE_START + template
+
+
 def templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
-    """The chat template, or several by name. llama.cpp puts the start token before a chat as
-    before any prompt, so some files' templates leave it out. Here they write it."""
-    named, tokens = stored_templates(metadata), Tokens(metadata)
-    if tokens.start is not None:
-        spellings = ("bos_token", tokens.texts[tokens.start])
-        named = {
-            name: text if any(each in text for each in spellings) else _WRITE_START + text
-            for name, text in named.items()
-        }
+    """The chat template, or several by name."""
+    stored, tokens = stored_templates(metadata), Tokens(metadata)
+    named = {name: with_start_token(text, tokens) for name, text in stored.items()}
     return named["default"] if named.keys() == {"default"} else named or None
 
 

@@ -1,6 +1,6 @@
 """Grammars that an output is held to, enforced by llguidance."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -68,6 +68,11 @@ class Compiled:
     start: LLMatcher
     lookahead: Lookahead
     lengths: NDArray[np.int_]  # in bytes, of each token that the model can write
+    encode: Callable[[str], list[int]]
+
+    def accepts(self, text: str) -> bool:
+        matcher = self.start.deep_copy()
+        return matcher.consume_tokens(self.encode(text)) and matcher.is_accepting()
 
     def __call__(self, parser: object = None) -> Matcher:
         """The grammar of one output. It has no use for that output's parser."""
@@ -109,4 +114,4 @@ class Grammars:
         with explained("the schema or grammar is not valid"):
             matcher = LLMatcher(self._tokens, lark.finish(start), log_level=0, limits=_LIMITS)
         Matcher(matcher, self._lookahead, self._lengths).forced()  # raises if it cannot begin
-        return Compiled(matcher, self._lookahead, self._lengths)
+        return Compiled(matcher, self._lookahead, self._lengths, self._tokens.tokenize_str)

@@ -56,7 +56,8 @@ def compile_checked(environment: SandboxedEnvironment, source: str) -> Template:
     environment.intercepted_binops = frozenset(("*", "**"))
     environment.binop_table |= {"*": _product, "**": _power}
     _insert_checks(tree := environment.parse(source))
-    return environment.from_string(tree.set_environment(environment))
+    tree.set_environment(environment)
+    return environment.from_string(tree)
 
 
 def render_checked(template: Template, name: str, variables: Mapping[str, Any]) -> str:

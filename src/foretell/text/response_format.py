@@ -58,6 +58,12 @@ class ResponseFormat:
             return self.write(lark)
 
 
+def schema_format(schema: object) -> dict[str, Any]:
+    with explained("the schema is not JSON"):
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
 def _json(schema: Schema, load: Callable[[str], object] = json.loads) -> ResponseFormat:
     validator = Validator(schema, "the schema of response_format")
     decode = partial(_decoded, validator, load)

@@ -1,21 +1,34 @@
 """Chat templates, run in the environment that their authors expect, which is transformers'."""
 
 import json
+import os
 import time
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from foretell.core.errors import explained
 from foretell.text.limits import compile_checked, render_checked
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _END = "FORETELL_GOES_ON_HERE"  # after the text of a message that is to be continued
+
+
+def read_template(file: str | os.PathLike[str]) -> str:
+    with explained(f"cannot use {file} as a chat template"):
+        source = Path(file).expanduser().read_text("utf-8-sig")
+        if "messages" not in source:
+            raise ValueError("it never reads `messages`")
+        _compiled(source)
+    return source
 
 
 def render(

@@ -1,5 +1,6 @@
 """A tokenizer and its chat template."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -77,6 +78,11 @@ class Tokenizer:
             tuned = _templates_in(adapter) if adapter else None
             inner.chat_template = tuned or templates or inner.chat_template
         return Tokenizer(model.name, inner)
+
+    def with_template(self, template: str) -> "Tokenizer":
+        inner = copy.copy(self.inner)  # which may be the user's own
+        inner.chat_template = template
+        return Tokenizer(self.name, inner)
 
     def as_transformers(self) -> Any:
         """It is the one in use from then on, so that a change to it takes effect."""

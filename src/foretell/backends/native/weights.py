@@ -17,7 +17,7 @@ from foretell.backends.native.formats import FLOATS, Formats
 from foretell.checkpoints.adapter import NO_CHANGES, Changes
 from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.tensors import check_finite
-from foretell.core.background import stop_if_abandoned
+from foretell.core.background import on_loading, stop_if_abandoned
 from foretell.core.errors import explained
 from foretell.core.sampling import Floats
 
@@ -93,8 +93,10 @@ class Weights:
         self.biases: dict[Linear | Norm, Floats] = {}
         self._tables: dict[Table, NDArray[Any] | _core.Matrix] = {}
         is_waited_for = threading.current_thread() is threading.main_thread()
-        for part in tqdm(parts, f"Loading {name}", leave=False, disable=not is_waited_for or None):
+        shown = tqdm(parts, f"Loading {name}", leave=False, disable=not is_waited_for or None)
+        for index, part in enumerate(shown):
             stop_if_abandoned()
+            on_loading.get()(index / len(parts))
             with explained(f"cannot load {part.name} of {name}"):
                 self._load(part, source, changes)
 
