@@ -27,10 +27,11 @@ with subprocess.Popen(command) as server, sync_playwright() as driver:
         while server.poll() is None and not is_listening():
             time.sleep(0.2)
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1000, "height": 620}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1000, "height": 720}, device_scale_factor=1.5)
         page.set_default_timeout(120_000)
         page.goto(f"http://127.0.0.1:{PORT}")
         page.get_by_role("option").wait_for(state="attached")
+        page.wait_for_timeout(4000)  # for the draft to load
         page.get_by_label("Who guessed").check()
         page.get_by_label("Message", exact=True).fill(QUESTION)
         page.keyboard.press("Enter")

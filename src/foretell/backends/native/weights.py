@@ -17,7 +17,7 @@ from foretell.backends.native.formats import FLOATS, Formats
 from foretell.checkpoints.adapter import NO_CHANGES, Changes
 from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.tensors import check_finite
-from foretell.core.background import on_loading, stop_if_abandoned
+from foretell.core.background import Background, on_loading, stop_if_abandoned
 from foretell.core.errors import explained
 from foretell.core.sampling import Floats
 
@@ -83,7 +83,9 @@ class Weights:
     ) -> None:
         self.name = name
         self.description = description
-        self.processor = processor
+        # Beside running passes, the shared threads would pack only one matrix for each pass.
+        is_late = isinstance(threading.current_thread(), Background)
+        self.processor = _core.Processor(processor.instruction_set, 1) if is_late else processor
         held = {formats[part] for part in parts if isinstance(part, Linear) and not part.precise}
         self.cache_format = cache or ("f32" if held <= {"f32"} else "f16")
         self.formats = formats
@@ -99,6 +101,7 @@ class Weights:
             on_loading.get()(index / len(parts))
             with explained(f"cannot load {part.name} of {name}"):
                 self._load(part, source, changes)
+        self.processor = processor
 
     @property
     def bits(self) -> float:
