@@ -11,6 +11,7 @@ import transformers
 
 import foretell
 from foretell.architectures.families import describe
+from foretell.backends.native import weights
 from foretell.checkpoints import hub, reference, resolving
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
@@ -145,6 +146,16 @@ def late(target, draft, monkeypatch):
     with Engine(EngineConfig(late_drafts=True)) as engine:
         yield engine.load(ModelSpec(target, device="cpu")), release
         release.set()
+
+
+def test_a_late_draft_does_not_queue_behind_the_targets_passes(late, monkeypatch):
+    (model, release), used, pack = late, [], weights.pack
+    monkeypatch.setattr(weights, "pack", lambda *given: (used.append(given[0]), pack(*given))[1])
+    release.set()
+    shared = model.target.model.weights.processor
+    assert model.registry.loaded(model.draft[0]).model.weights.processor is shared
+    assert used
+    assert shared not in used
 
 
 def test_a_late_draft_joins_a_running_request(late, llm, monkeypatch):
