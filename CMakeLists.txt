@@ -25,8 +25,9 @@ set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${FORETELL_ST
 
 add_library(engine STATIC
   csrc/attention.cpp csrc/batch.cpp csrc/cache.cpp csrc/decoder.cpp csrc/delta_net.cpp
-  csrc/experts.cpp csrc/ggml.cpp csrc/kv_pages.cpp csrc/matrix.cpp csrc/pool.cpp csrc/processor.cpp
-  csrc/projection.cpp csrc/recurrent.cpp csrc/vocabulary.cpp)
+  csrc/experts.cpp csrc/ggml.cpp csrc/kv_pages.cpp csrc/linear_attention.cpp csrc/mamba.cpp
+  csrc/matrix.cpp csrc/pool.cpp csrc/processor.cpp csrc/projection.cpp csrc/recurrent.cpp
+  csrc/vocabulary.cpp)
 target_include_directories(engine PUBLIC csrc)
 target_compile_options(engine PUBLIC ${flags})
 target_link_libraries(engine PUBLIC Threads::Threads)

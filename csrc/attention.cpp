@@ -80,8 +80,9 @@ Attention::Attention(AttentionSettings settings) : AttentionSettings(std::move(s
   };
   require(fits(query_norm, heads) && fits(key_norm, kv_heads) && fits(value_norm, kv_heads),
           "a norm does not fit the heads");
-  require(!gated || (!growth && (!query_norm || query_norm->size() == head_dim)),
+  require(gate != Gate::each_value || (!growth && (!query_norm || query_norm->size() == head_dim)),
           "gated queries are normalized a head at a time, and do not grow");
+  require(sinks.empty() || int(sinks.size()) == heads, "each head needs a sink");
   require(scoring.window == 0 || is_size(scoring.window), "a window is out of range");
   require(
       cache_format == Format::f32 || cache_format == Format::f16 || cache_format == Format::int8,
@@ -91,7 +92,7 @@ Attention::Attention(AttentionSettings settings) : AttentionSettings(std::move(s
 
 Place Attention::claim(States& states, const std::vector<Place>& earlier) const {
   auto pages_at = [&](size_t index) {
-    auto* pages = dynamic_cast<KVPages*>(states[index].get());
+    auto* pages = index < states.size() ? dynamic_cast<KVPages*>(states[index].get()) : nullptr;
     return pages && pages->window == scoring.window && pages->format == cache_format ? pages
                                                                                      : nullptr;
   };
@@ -203,10 +204,15 @@ void Attention::attend(Batch& batch, Place place, Rows in, Rows out, bool writte
       }
     }
     for (int query = tile.begin; query < tile.end; ++query) {
-      kernels.scale(out_of(query), head_dim, 1 / running[query - tile.begin].sum, 0);
-      if (!gated) continue;
-      const float* gate = in[query / group] + head(tile, query) * query_stride() + head_dim;
-      kernels.activate(Activation::sigmoid, gate, out_of(query), head_dim, out_of(query));
+      auto [top, sum] = running[query - tile.begin];
+      const float* row = in[query / group];
+      int own = head(tile, query);
+      if (!sinks.empty()) sum += std::exp(sinks[own] - top);
+      if (gate == Gate::each_head) sum *= 1 + std::exp(-row[values_end() + own]);
+      kernels.scale(out_of(query), head_dim, 1 / sum, 0);
+      if (gate != Gate::each_value) continue;
+      const float* logits = row + own * query_stride() + head_dim;
+      kernels.activate(Activation::sigmoid, logits, out_of(query), head_dim, out_of(query));
     }
   };
 

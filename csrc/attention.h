@@ -7,6 +7,13 @@
 
 namespace foretell {
 
+// Where a row has the logits of sigmoid gates on the heads' outputs.
+enum class Gate {
+  none,
+  each_value,  // after each query, one for each of its values
+  each_head,   // at the row's end, one for each head
+};
+
 struct AttentionSettings {
   int heads, kv_heads, head_dim;
   Scoring scoring;
@@ -19,16 +26,16 @@ struct AttentionSettings {
   // An earlier layer whose keys and values it reads. A row is then only its queries.
   std::optional<int> shared_layer;
   Format cache_format;
-  bool gated = false;  // each query is followed by the logits of a gate on that head's output
+  Gate gate = Gate::none;
+  // For each head, or none: a score that takes part in the softmax, and has no value.
+  std::vector<float> sinks = {};
 };
 
 class Attention : public Mixer, private AttentionSettings {
  public:
   explicit Attention(AttentionSettings);
 
-  int inputs() const override {
-    return heads * query_stride() + (writes() ? 2 * kv_heads * head_dim : 0);
-  }
+  int inputs() const override { return values_end() + (gate == Gate::each_head ? heads : 0); }
   int outputs() const override { return heads * head_dim; }
 
   Place claim(States&, const std::vector<Place>& earlier) const override;
@@ -43,7 +50,10 @@ class Attention : public Mixer, private AttentionSettings {
   }
 
  private:
-  int query_stride() const { return head_dim << gated; }
+  int query_stride() const { return gate == Gate::each_value ? 2 * head_dim : head_dim; }
+  int values_end() const {
+    return heads * query_stride() + (writes() ? 2 * kv_heads * head_dim : 0);
+  }
   bool spans_heads(const std::optional<Norm>& norm) const {
     return norm && norm->size() > head_dim;
   }

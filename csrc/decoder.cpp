@@ -30,16 +30,7 @@ class Pass {
     for (int index = 0; index < count; ++index) {
       const Layer& layer = model_.layers_[index];
       tap(index, nullptr);
-      if (index == 0 && model_.direct_width()) project_direct(layer.block.in);
-      else project_in(layer.block.before, layer.block.in, out_);
-      if (index == model_.last_writer_ && !taps_after(index)) {
-        layer.mixer->write(batch_, model_.places_[index], out_);
-        drop_unscored();
-        layer.mixer->read(batch_, model_.places_[index], out_, in_);
-      } else {
-        layer.mixer->write_and_read(batch_, model_.places_[index], out_, in_);
-      }
-      project_out(layer.block, residual_, [](int) {});
+      if (layer.mixer) mix(*layer.block, *layer.mixer, index);
       for (const auto& each : layer.feed_forwards) {
         std::visit([&](const auto& block) { feed_forward(block, residual_); }, each);
       }
@@ -91,6 +82,19 @@ class Pass {
     });
   }
 
+  void mix(const Block& block, const Mixer& mixer, int layer) {
+    if (layer == 0 && model_.direct_width()) project_direct(block.in);
+    else project_in(block.before, block.in, out_);
+    if (layer == model_.last_writer_ && !taps_after(layer)) {
+      mixer.write(batch_, model_.places_[layer], out_);
+      drop_unscored();
+      mixer.read(batch_, model_.places_[layer], out_, in_);
+    } else {
+      mixer.write_and_read(batch_, model_.places_[layer], out_, in_);
+    }
+    project_out(block, residual_, [](int) {});
+  }
+
   void feed_forward(const FeedForward& settings, Rows sum) {
     const Block& block = settings.block;
     int inner = block.out.inputs();
@@ -110,8 +114,12 @@ class Pass {
                logits);
     if (mixture.router_norm)
       for_each_row([&](int row) { read_residual(&mixture.before, row, in_[row]); });
-    mixture.experts->apply(batch_.processor, model_.multiplier_, model_.experts_scratch_,
-                           batch_.rows(), logits, in_, routed);
+    Multiplier& multiplier = model_.multiplier_;
+    const auto& latent = mixture.latent;
+    if (latent) multiplier.apply(latent->in, batch_.rows(), in_, out_, false, [](int) {});
+    mixture.experts->apply(batch_.processor, multiplier, model_.experts_scratch_, batch_.rows(),
+                           logits, latent ? out_ : in_, latent ? out_ : routed);
+    if (latent) multiplier.apply(latent->out, batch_.rows(), out_, routed, false, [](int) {});
     if (mixture.shared) {
       std::fill_n(shared.data, rows * hidden, 0.0f);
       feed_forward(*mixture.shared, shared);
@@ -209,7 +217,7 @@ Decoder::Decoder(std::shared_ptr<Processor> processor, std::optional<SideInput> 
                  std::vector<Layer> layers, Output output, const Decoder* lender)
     : processor_(std::move(processor)), side_(std::move(side)), layers_(std::move(layers)),
       output_(std::move(output)), blank_(lender ? lender->blank_ : std::make_shared<States>()),
-      borrows_(lender), multiplier_(*processor_) {
+      borrows_(lender), widest_(hidden()), multiplier_(*processor_) {
   require(!lender || lender->processor_ == processor_, "a lender must use the same processor");
   require(is_size(layers_.size()), "the number of layers is out of range");
   require(output_.projection.inputs() == hidden(), "the output layer has the wrong shape");
@@ -217,13 +225,17 @@ Decoder::Decoder(std::shared_ptr<Processor> processor, std::optional<SideInput> 
       !side_ || (side_->projection.inputs() == hidden() && side_width() % side_->norm.size() == 0),
       "the side input has the wrong shape");
   for (const auto& [block, mixer, feed_forwards, scale] : layers_) {
-    require(
-        mixer && mixer->inputs() == block.in.outputs() && mixer->outputs() == block.out.inputs(),
-        "a mixer does not fit its projections");
-    require(!lender || !mixer->writes(), "a decoder that borrows caches cannot add to them");
-    admit(block, places_.empty());
     for (const auto& each : feed_forwards)
       std::visit([this](const auto& own) { this->admit(own); }, each);
+    if (!mixer && !block) {
+      places_.push_back({-1, 0});
+      continue;
+    }
+    require(mixer && block && mixer->inputs() == block->in.outputs() &&
+                mixer->outputs() == block->out.inputs(),
+            "a mixer does not fit its projections");
+    require(!lender || !mixer->writes(), "a decoder that borrows caches cannot add to them");
+    admit(*block, places_.empty());
     if (mixer->writes()) last_writer_ = int(places_.size());
     places_.push_back(mixer->claim(*blank_, lender ? lender->places_ : places_));
   }
@@ -237,8 +249,7 @@ void Decoder::admit(const Block& block, bool direct) {
   for (const auto* norm : {&block.before, &block.after}) {
     require(!*norm || (*norm)->size() == hidden(), "a layer's norm has the wrong size");
   }
-  widest_ =
-      std::max({widest_, hidden(), block.in.inputs(), block.in.outputs(), block.out.inputs()});
+  widest_ = std::max({widest_, block.in.inputs(), block.in.outputs(), block.out.inputs()});
 }
 
 void Decoder::admit(const FeedForward& settings) {
@@ -252,8 +263,10 @@ void Decoder::admit(const FeedForward& settings) {
 }
 
 void Decoder::admit(const Mixture& mixture) {
-  const auto& [before, router_norm, router, experts, routed_after, shared, after, scale] = mixture;
-  require(experts && experts->hidden() == hidden() && router.inputs() == hidden() &&
+  const auto& [before, router_norm, router, experts, routed_after, shared, after, scale, latent] =
+      mixture;
+  int width = latent ? latent->in.outputs() : hidden();
+  require(experts && experts->hidden() == width && router.inputs() == hidden() &&
               (router.outputs() == experts->count() || router.outputs() == experts->count() + 1),
           "a mixture of experts has the wrong shape");
   for (const std::optional<Norm>& norm :
@@ -261,6 +274,9 @@ void Decoder::admit(const Mixture& mixture) {
     require(!norm || norm->size() == hidden(), "a layer's norm has the wrong size");
   }
   if (shared) admit(*shared);
+  if (!latent) return;
+  require(latent->out.inputs() == width, "a mixture of experts has the wrong shape");
+  admit(Block{{}, latent->in, latent->out, {}, 1});
 }
 
 size_t Decoder::cache_bytes() const {

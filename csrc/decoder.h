@@ -35,11 +35,12 @@ struct Mixture {
   std::optional<FeedForward> shared;
   std::optional<Norm> after;
   float scale;
+  std::optional<Expert> latent = {};  // if the experts are narrower: the way to them, and back
 };
 
 struct Layer {
-  Block block;
-  std::shared_ptr<Mixer> mixer;
+  std::optional<Block> block;
+  std::shared_ptr<Mixer> mixer;  // null, with no block, in a layer that only feeds forward
   std::vector<std::variant<FeedForward, Mixture>> feed_forwards;
   float scale;  // of the whole residual, at the layer's end
 };
@@ -86,7 +87,8 @@ class Decoder {
   int side_width() const { return side_ ? side_->projection.outputs() : 0; }
   // If the first mixer's projection is not as wide as the residual, the caller gives its input.
   int direct_width() const {
-    return layers_[0].block.in.inputs() == hidden() ? 0 : layers_[0].block.in.inputs();
+    const std::optional<Block>& first = layers_[0].block;
+    return first && first->in.inputs() != hidden() ? first->in.inputs() : 0;
   }
   int vocabulary() const { return output_.projection.outputs(); }
   std::unique_ptr<Cache> new_cache() const { return std::make_unique<Cache>(processor_, blank_); }
@@ -110,9 +112,9 @@ class Decoder {
 
   std::shared_ptr<States> blank_;
   bool borrows_;
-  std::vector<Place> places_;  // of each layer's mixer
+  std::vector<Place> places_;  // of each layer's mixer, or of state -1
   int last_writer_ = 0;        // the last layer that adds to a cache
-  int widest_ = 0;             // the most inputs or outputs of any layer's projection
+  int widest_;                 // the most inputs or outputs of any layer's projection
 
   Multiplier multiplier_;
   Buffer activations_, mixed_, experts_scratch_;

@@ -1,7 +1,7 @@
 // The gated delta net of Qwen3.5 and Qwen3-Next.
 #pragma once
 
-#include "recurrent.h"
+#include "linear_attention.h"
 
 namespace foretell {
 
@@ -15,28 +15,26 @@ struct DeltaSettings {
   std::vector<int> order;  // if a row comes in another order: where each of its values lies
 };
 
-class DeltaNet : public Recurrent, private DeltaSettings {
+class DeltaNet : public LinearAttention, private DeltaSettings {
  public:
   DeltaNet(Convolution, DeltaSettings);
 
   int inputs() const override { return stored() + outputs(); }
   int outputs() const override { return value_heads * norm.size(); }
   int stored() const override { return convolution.channels() + 2 * value_heads; }
-  size_t memory() const override { return key_heads * state_floats(); }
   int tasks() const override { return key_heads; }
   size_t scratch() const override { return 2 * width() + round_up(2 * key_dim, kWidestVector); }
 
   void write(Batch&, Place, Rows in) const override;
-  void read(Batch&, Place, Rows in, Rows out) const override;
-  void replay(const Kernels&, const History&, const std::vector<int>& path, int key_head,
-              float* scratch) const override;
 
  private:
   int width() const { return round_up(norm.size(), kWidestVector); }
   // Of the value heads that share a key head.
-  size_t state_floats() const { return size_t(value_heads / key_heads) * key_dim * width(); }
+  size_t state_floats() const override {
+    return size_t(value_heads / key_heads) * key_dim * width();
+  }
   void step(const Kernels&, const History&, int node, int key_head, const float* from, float* to,
-            const float* gates, float* out, float* scratch) const;
+            const float* in, float* out, float* scratch) const override;
 
   const Norm query_norm_, key_norm_;
 };

@@ -11,9 +11,10 @@ Experts::Experts(std::vector<Expert> experts, Activation activation, Routing rou
   require(routing_.active > 0 && routing_.active <= count(), "the active experts are out of range");
   require(routing_.biases.size() == experts_.size() && routing_.scales.size() == experts_.size(),
           "each expert needs a bias and a scale");
-  int inner = experts_[0].out.inputs();
+  int inner = experts_[0].out.inputs(), width = experts_[0].in.outputs();
+  require(width == inner || width == 2 * inner, "an expert has the wrong shape");
   for (const auto& [in, out] : experts_) {
-    require(in.inputs() == hidden() && in.outputs() == 2 * inner && out.inputs() == inner &&
+    require(in.inputs() == hidden() && in.outputs() == width && out.inputs() == inner &&
                 out.outputs() == hidden(),
             "an expert has the wrong shape");
   }
@@ -34,7 +35,7 @@ void Experts::choose(float* scores, Choice* choices) const {
     chosen += scores[best];
     scores[best] = -INFINITY;
   }
-  float sum = routing_.normalize ? chosen + 1e-6f * routing_.sigmoid : routing_.sigmoid ? 1 : all;
+  float sum = routing_.normalize ? chosen + routing_.epsilon : routing_.sigmoid ? 1 : all;
   for (Choice* choice = choices; choice < choices + routing_.active; ++choice) {
     choice->weight *= routing_.scales[choice->expert] / sum;
   }
@@ -70,7 +71,8 @@ void Experts::apply(Processor& processor, Multiplier& multiplier, Buffer& scratc
     std::copy_n(in[sorted[slot] / active], hidden(), before[slot]);
   });
   multiplier.apply(downs, before, after, false, [&](int slot) {
-    processor.kernels.activate(activation_, after[slot], after[slot] + inner, inner, before[slot]);
+    const float* factors = experts_[0].in.outputs() > inner ? after[slot] + inner : nullptr;
+    processor.kernels.activate(activation_, after[slot], factors, inner, before[slot]);
   });
   processor.pool.run(rows, [&](int row, int) {
     std::fill_n(out[row], hidden(), 0.0f);

@@ -1,4 +1,4 @@
-// A mixture of gated feed-forward experts.
+// A mixture of feed-forward experts.
 //
 // A pass reads each chosen expert once for all its rows. A row's experts are summed in the order of
 // its own scores, so what other rows chose changes no bit.
@@ -8,6 +8,7 @@
 
 namespace foretell {
 
+// It is gated if `in` is twice as wide as `out` takes.
 struct Expert {
   Projection in, out;
 };
@@ -18,6 +19,7 @@ struct Routing {
   bool normalize;             // the chosen experts' weights to a sum of 1
   std::vector<float> biases;  // added to the scores for choosing, and not to the weights
   std::vector<float> scales;  // of each expert's weight
+  float epsilon;              // added to the sum by which they are normalized
 };
 
 class Experts {

@@ -12,7 +12,8 @@ namespace foretell {
 // `compact` is bf16 in about 12 bits. layouts.h describes the integer formats.
 enum class Format { f32, f16, bf16, compact, int8, int4, int5, q5m, q4k, q5k, q6k, iq4, iq4k };
 
-enum class Activation { silu, gelu, gelu_tanh, sigmoid };
+// `relu2` is the square of ReLU. `clamped_swiglu` is gpt-oss's, which also changes its factor.
+enum class Activation { silu, gelu, gelu_tanh, relu2, clamped_swiglu, sigmoid };
 
 // A matrix is stored as panels, each a run of groups, contiguous in reading order.
 constexpr int kPanel = 32;   // outputs in a panel
@@ -77,15 +78,16 @@ static constexpr size_t attention_scratch(size_t slots, size_t width) {
   return slots + kPage + kWidestVector + width;
 }
 
-// One token of the gated delta rule for one head, whose state is [keys][width].
+// One token of the gated delta rule, or of Mamba-2, for one head, whose state is [keys][width].
 struct DeltaStep {
   const float *query, *key;  // [keys]
   const float* value;        // [width]
   float decay, strength;
   int keys, width;  // the width is a multiple of kWidestVector
   const float* from;
-  float* to;   // may be `from`
-  float* out;  // [width]
+  float* to;    // may be `from`
+  float* out;   // [width]
+  bool erases;  // what the state holds for this key, as the delta rule does and Mamba-2 does not
 };
 
 struct Kernels {

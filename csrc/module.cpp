@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "decoder.h"
 #include "delta_net.h"
+#include "mamba.h"
 #include "short_conv.h"
 #include "vocabulary.h"
 
@@ -66,7 +67,7 @@ void make_attention(Attention* self, int heads, int kv_heads, int head_dim, floa
                     int window, std::shared_ptr<Rope> rope, std::optional<Norm> query_norm,
                     std::optional<Norm> key_norm, std::optional<Norm> value_norm, float growth,
                     int growth_period, std::optional<int> shared_layer, Format cache_format,
-                    bool gated) {
+                    Gate gate, Floats sinks) {
   new (self) Attention({heads,
                         kv_heads,
                         head_dim,
@@ -79,7 +80,8 @@ void make_attention(Attention* self, int heads, int kv_heads, int head_dim, floa
                         growth_period,
                         shared_layer,
                         cache_format,
-                        gated});
+                        gate,
+                        sinks});
 }
 
 std::pair<Numpy, Numpy> forward(
@@ -189,7 +191,14 @@ NB_MODULE(_core, module) {
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
+
+  nb::enum_<Gate>(module, "Gate")
+      .value("none", Gate::none)
+      .value("each_value", Gate::each_value)
+      .value("each_head", Gate::each_head);
 
   nb::class_<Filter>(module, "Filter")
       .def(nb::init<float, int, float, float>(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a);
@@ -245,7 +254,7 @@ NB_MODULE(_core, module) {
       .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "cap"_a,
            "window"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(),
            "value_norm"_a.none(), "growth"_a, "growth_period"_a, "shared_layer"_a.none(),
-           "cache_format"_a, "gated"_a = false);
+           "cache_format"_a, "gate"_a = Gate::none, "sinks"_a = Floats());
 
   nb::class_<Convolution>(module, "Convolution")
       .def(nb::init<Floats, Floats, int>(), "weights"_a, "bias"_a, "taps"_a);
@@ -255,6 +264,10 @@ NB_MODULE(_core, module) {
            "key_dim"_a, "value_heads"_a, "decay_rates"_a, "decay_biases"_a, "norm"_a, "tiled"_a,
            "order"_a);
 
+  nb::class_<MambaSettings>(module, "MambaSettings")
+      .def(nb::init<int, int, Floats, Floats, Floats, std::vector<Norm>>(), "head_dim"_a,
+           "key_dim"_a, "decay_rates"_a, "time_biases"_a, "skips"_a, "norms"_a);
+
   // A cache shares in owning these, so they are made with a C++ owner.
   module.def("short_conv", [](Convolution convolution) -> std::shared_ptr<Mixer> {
     return std::make_shared<ShortConv>(std::move(convolution));
@@ -263,13 +276,17 @@ NB_MODULE(_core, module) {
              [](Convolution convolution, DeltaSettings settings) -> std::shared_ptr<Mixer> {
                return std::make_shared<DeltaNet>(std::move(convolution), std::move(settings));
              });
+  module.def("mamba",
+             [](Convolution convolution, MambaSettings settings) -> std::shared_ptr<Mixer> {
+               return std::make_shared<Mamba>(std::move(convolution), std::move(settings));
+             });
 
   nb::class_<Expert>(module, "Expert")
       .def(nb::init<Projection, Projection>(), "inputs"_a, "output"_a);
 
   nb::class_<Routing>(module, "Routing")
-      .def(nb::init<int, bool, bool, Floats, Floats>(), "active"_a, "sigmoid"_a, "normalize"_a,
-           "biases"_a, "scales"_a);
+      .def(nb::init<int, bool, bool, Floats, Floats, float>(), "active"_a, "sigmoid"_a,
+           "normalize"_a, "biases"_a, "scales"_a, "epsilon"_a);
 
   nb::class_<Experts>(module, "Experts")
       .def(nb::init<std::vector<Expert>, Activation, Routing>(), "experts"_a, "activation"_a,
@@ -286,13 +303,14 @@ NB_MODULE(_core, module) {
   using MaybeNorm = std::optional<Norm>;
   nb::class_<Mixture>(module, "Mixture")
       .def(nb::init<Norm, MaybeNorm, Projection, std::shared_ptr<Experts>, MaybeNorm,
-                    std::optional<FeedForward>, MaybeNorm, float>(),
+                    std::optional<FeedForward>, MaybeNorm, float, std::optional<Expert>>(),
            "before"_a, "router_norm"_a.none(), "router"_a, "experts"_a, "routed_after"_a.none(),
-           "shared"_a.none(), "after"_a.none(), "scale"_a);
+           "shared"_a.none(), "after"_a.none(), "scale"_a, "latent"_a.none());
 
   nb::class_<Layer>(module, "Layer")
-      .def(nb::init<Block, std::shared_ptr<Mixer>, decltype(Layer::feed_forwards), float>(),
-           "block"_a, "mixer"_a, "feed_forwards"_a, "scale"_a);
+      .def(nb::init<std::optional<Block>, std::shared_ptr<Mixer>, decltype(Layer::feed_forwards),
+                    float>(),
+           "block"_a.none(), "mixer"_a.none(), "feed_forwards"_a, "scale"_a);
 
   nb::class_<SideInput>(module, "SideInput")
       .def(nb::init<Projection, Norm>(), "projection"_a, "norm"_a);

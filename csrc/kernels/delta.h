@@ -1,5 +1,5 @@
-// The gated delta rule. Prompts, trees and plain decoding all take this one step, token by token:
-// a chunked scan would sum in another order.
+// The gated delta rule, and Mamba-2's. Prompts, trees and plain decoding all take this one step,
+// token by token: a chunked scan would sum in another order.
 #pragma once
 
 #include "kernels/arithmetic.h"
@@ -10,7 +10,7 @@ template <int Vectors>
 FORETELL_INLINE void delta_columns(const DeltaStep& step, int column) {
   const float* from = step.from + column;
   Floats change[Vectors] = {}, out[Vectors] = {};
-  for (int k = 0; k < step.keys; ++k) {
+  for (int k = 0; step.erases && k < step.keys; ++k) {
     FORETELL_EACH(v, Vectors) {
       Floats held = load<Floats>(from + k * step.width + v * kLanes);
       change[v] = multiply_add(held, splat(step.key[k]), change[v]);

@@ -46,6 +46,12 @@ FORETELL_INLINE Floats normal_cdf(Floats x) {
   return choose(x < 0.0f, tail, 1.0f - tail);
 }
 
+FORETELL_INLINE Floats clamped_swiglu(Floats gate, Floats factor) {
+  constexpr float kLimit = 7, kGain = 1.702f;
+  gate = choose(gate > kLimit, splat(kLimit), gate);
+  return times_sigmoid(gate, kGain * gate) * (clamp(factor, -kLimit, kLimit) + 1.0f);
+}
+
 void activate(Activation activation, const float* values, const float* factors, int count,
               float* out) {
   auto apply = [&](auto function) {
@@ -56,6 +62,11 @@ void activate(Activation activation, const float* values, const float* factors, 
   switch (activation) {
     case Activation::silu: return apply([](Floats x) { return times_sigmoid(x, x); });
     case Activation::sigmoid: return apply([](Floats x) { return times_sigmoid(splat(1), x); });
+    case Activation::relu2: return apply([](Floats x) { return x * larger(x, Floats{}); });
+    case Activation::clamped_swiglu:
+      return transform(values, count, out, [&](Floats x, int i) {
+        return clamped_swiglu(x, factors ? load_some(factors + i, count - i) : Floats{});
+      });
     case Activation::gelu: return apply([](Floats x) { return x * normal_cdf(x); });
     case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
       return apply(

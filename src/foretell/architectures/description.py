@@ -6,6 +6,7 @@ source maps them to the tensors of its own file format.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from foretell.architectures.rope import Rope
 
@@ -14,10 +15,12 @@ from foretell.architectures.rope import Rope
 class Slice:
     """Where an expert's matrix lies, in a checkpoint that stacks a layer's experts."""
 
-    stack: str  # the tensor, which is [expert, outputs, inputs]; gates and ups share one
+    stack: str  # the tensor, which is [expert, outputs, inputs]
     index: int
     count: int
     role: str  # "gate", "up" or "down"
+    # How gates and ups share the rows of one tensor, if they do.
+    pairing: Literal["halves", "alternating"] | None = None
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,9 @@ class Attention(Block):
     growth: float = 0.0
     growth_period: int = 1
     shared_layer: int | None = None  # it reads that layer's keys and values, and has none itself
-    gated: bool = False  # each query is followed by the logits of a gate on that head's output
+    # The logits of gates on the heads' outputs follow each query, or are the last of `inputs`.
+    gate: Literal["none", "each_value", "each_head"] = "none"
+    sinks: Vector | None = None  # for each head, a score that has no value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +126,22 @@ class DeltaNet(Block):
     order: tuple[int, ...] = ()  # if `inputs` give another order: where each value lies
 
 
-Mixer = Attention | ShortConv | DeltaNet
+@dataclass(frozen=True, kw_only=True)
+class Mamba(Block):
+    """Mamba-2. `inputs` give the gates, the values (x), keys (B) and queries (C), and the times."""
+
+    convolution: Vector  # [channel, 1, tap]
+    convolution_bias: Vector | None
+    groups: int  # of heads, each with one key and one query
+    key_dim: int
+    decay_rates: Vector  # for each head, as are the next two
+    time_biases: Vector
+    skips: Vector
+    norm_weights: Vector  # of all the outputs; each group's are normalized by themselves
+    norm_epsilon: float
+
+
+Mixer = Attention | ShortConv | DeltaNet | Mamba
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,10 +160,13 @@ class Mixture:
     router: Linear
     router_norm: Norm | None = None  # in place of `before`, for the router,
     router_scales: Vector | None = None  # with these as its weights
-    experts: tuple[FeedForward, ...]  # gated, and with no norms
+    experts: tuple[FeedForward, ...]  # with no norms
+    latent_in: Linear | None = None  # if the experts are narrower: the way to them,
+    latent_out: Linear | None = None  # and back
     active: int
     sigmoid: bool = False  # of each logit, rather than a softmax over them
     normalize: bool = True  # the chosen experts' weights to a sum of 1
+    epsilon: float = 0.0  # added to the sum by which they are normalized
     biases: Vector | None = None  # added to the scores for choosing, and not to the weights
     expert_scales: Vector | None = None
     routed_scale: float = 1.0
@@ -161,14 +184,14 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Mixer
-    feed_forward: FeedForward | Mixture
+    mixer: Mixer | None
+    feed_forward: FeedForward | Mixture | None
     side_gate: FeedForward | None = None  # a last block, which reads the side input
     scale: Vector | None = None  # of the whole residual, at the layer's end
 
     @property
     def feed_forwards(self) -> list[FeedForward | Mixture]:
-        return [self.feed_forward, self.side_gate] if self.side_gate else [self.feed_forward]
+        return [block for block in (self.feed_forward, self.side_gate) if block]
 
 
 @dataclass(frozen=True)
@@ -201,7 +224,7 @@ class Description:
             parts += [self.side.table, self.side.projection, self.side.norm]
         for layer in self.layers if layers is None else (self.layers[index] for index in layers):
             for block in (layer.mixer, *layer.feed_forwards):
-                parts += block.parts()
+                parts += block.parts() if block else ()
             parts.append(layer.scale)
         return list(dict.fromkeys(part for part in parts if part and part.name))
 

@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "decoder.h"
 #include "delta_net.h"
+#include "mamba.h"
 #include "short_conv.h"
 #include "vocabulary.h"
 
@@ -90,7 +91,7 @@ class Trial {
   }
 
   std::shared_ptr<Mixer> mixer() {
-    int kind = pick(0, 3), heads = pick(1, 2), group = pick(1, 5), dim = 2 * pick(1, 20);
+    int kind = pick(0, 4), heads = pick(1, 2), group = pick(1, 5), dim = 2 * pick(1, 20);
     if (kind == 0) return std::make_shared<ShortConv>(convolution(dim));
     if (kind == 1) {
       int values = heads * group, width = pick(1, 70);
@@ -104,6 +105,12 @@ class Trial {
                              {}};
       return std::make_shared<DeltaNet>(convolution(2 * heads * dim + values * width), settings);
     }
+    if (kind == 2) {
+      int all = heads * group, width = pick(1, 70);
+      std::vector<Norm> norms(heads, {floats(group * width, 1), {}, 1e-5f});
+      MambaSettings settings{width, dim, Floats(all, -0.3f), floats(all, 1), floats(all, 1), norms};
+      return std::make_shared<Mamba>(convolution(2 * heads * dim + all * width), settings);
+    }
     AttentionSettings settings{};
     settings.kv_heads = heads;
     settings.heads = heads * group;
@@ -114,7 +121,8 @@ class Trial {
     settings.cache_format = seed_ % 3 == 0   ? Format::f32
                             : seed_ % 3 == 1 ? Format::f16
                                              : Format::int8;
-    settings.gated = pick(0, 1);
+    settings.gate = Gate(pick(0, 2));
+    settings.sinks = floats(settings.heads * pick(0, 1), 2);
     return std::make_shared<Attention>(settings);
   }
 
@@ -125,15 +133,20 @@ class Trial {
         norm(), projection(own->inputs(), hidden_), projection(hidden_, own->outputs()), {}, 1};
     Block feeding{norm(), projection(inner * pick(1, 2), hidden_), projection(hidden_, inner),
                   norm(), 0.5f};
-    FeedForward dense{feeding, Activation(pick(0, 2)), {}};
+    FeedForward dense{feeding, Activation(pick(0, 4)), {}};
+    if (pick(0, 5) == 0) return {{}, nullptr, {dense}, 1};
     if (pick(0, 1)) return {mixing, own, {dense}, 1};
+    int width = pick(0, 1) ? hidden_ : pick(1, 90), halves = pick(1, 2);
+    std::optional<Expert> latent;
+    if (width != hidden_) latent = {projection(width, hidden_), projection(hidden_, width)};
     std::vector<Expert> list;
     while (int(list.size()) < count)
-      list.push_back({projection(2 * inner, hidden_), projection(hidden_, inner)});
-    Routing routing{pick(1, count), bool(pick(0, 1)), true, floats(count, 0.1f), floats(count, 1)};
+      list.push_back({projection(halves * inner, width), projection(width, inner)});
+    Routing routing{pick(1, count),      bool(pick(0, 1)), true,
+                    floats(count, 0.1f), floats(count, 1), 0};
     auto experts = std::make_shared<Experts>(list, Activation::silu, routing);
     Projection router = projection(count + pick(0, 1), hidden_);
-    return {mixing, own, {Mixture{norm(), {}, router, experts, norm(), dense, {}, 1}}, 1};
+    return {mixing, own, {Mixture{norm(), {}, router, experts, norm(), dense, {}, 1, latent}}, 1};
   }
 
   Decoder decoder() {

@@ -38,6 +38,7 @@ def _layer(at: Parts) -> Layer:
             act=None,
             before=before,
             sigmoid=True,
+            epsilon=1e-6,
             normalize=config.norm_topk_prob,
             biases=biases if config.use_expert_bias else None,
             routed_scale=config.routed_scaling_factor,

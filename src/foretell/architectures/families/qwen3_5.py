@@ -18,7 +18,7 @@ _TYPES = {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "qwen3next"
 def _attention(at: Parts) -> Attention:
     usual = at.attention(bias=at.config.attention_bias, rope=at.rope(partial=True), **at.qk_norms())
     queries = replace(usual.inputs[0], outputs=2 * usual.inputs[0].outputs)
-    return replace(usual, inputs=(queries, *usual.inputs[1:]), gated=True)
+    return replace(usual, inputs=(queries, *usual.inputs[1:]), gate="each_value")
 
 
 def _interleaved(start: int, groups: int, widths: list[int]) -> list[list[int]]:

@@ -40,6 +40,13 @@ class Activation(enum.Enum):
     silu = 0
     gelu = 1
     gelu_tanh = 2
+    relu2 = 3
+    clamped_swiglu = 4
+
+class Gate(enum.Enum):
+    none = 0
+    each_value = 1
+    each_head = 2
 
 class Filter:
     def __init__(self, temperature: float, top_k: int, top_p: float, min_p: float) -> None: ...
@@ -111,7 +118,8 @@ class Attention(Mixer):
         growth_period: int,
         shared_layer: int | None,
         cache_format: Format,
-        gated: bool = False,
+        gate: Gate = ...,
+        sinks: Sequence[float] = ...,
     ) -> None: ...
 
 class Block:
@@ -143,6 +151,18 @@ class DeltaSettings:
         order: Sequence[int],
     ) -> None: ...
 
+class MambaSettings:
+    def __init__(
+        self,
+        head_dim: int,
+        key_dim: int,
+        decay_rates: Sequence[float],
+        time_biases: Sequence[float],
+        skips: Sequence[float],
+        norms: Sequence[Norm],
+    ) -> None: ...
+
+def mamba(convolution: Convolution, settings: MambaSettings, /) -> Mixer: ...
 def short_conv(convolution: Convolution, /) -> Mixer: ...
 def delta_net(convolution: Convolution, settings: DeltaSettings, /) -> Mixer: ...
 
@@ -157,6 +177,7 @@ class Routing:
         normalize: bool,
         biases: Sequence[float],
         scales: Sequence[float],
+        epsilon: float,
     ) -> None: ...
 
 class Experts:
@@ -175,13 +196,14 @@ class Mixture:
         shared: FeedForward | None,
         after: Norm | None,
         scale: float,
+        latent: Expert | None,
     ) -> None: ...
 
 class Layer:
     def __init__(
         self,
-        block: Block,
-        mixer: Mixer,
+        block: Block | None,
+        mixer: Mixer | None,
         feed_forwards: Sequence[FeedForward | Mixture],
         scale: float,
     ) -> None: ...

@@ -8,6 +8,7 @@ from foretell.architectures.description import (
     DeltaNet,
     FeedForward,
     Linear,
+    Mamba,
     Mixer,
     Mixture,
     Norm,
@@ -65,6 +66,8 @@ class Assembly:
             for block in layer.feed_forwards
         ]
         scale = self._vector(layer.scale, [1.0])[0]
+        if not layer.mixer:
+            return _core.Layer(None, None, blocks, scale)
         return _core.Layer(self._block(layer.mixer), self._mixer(layer.mixer), blocks, scale)
 
     def _block(self, block: Block) -> _core.Block:
@@ -82,6 +85,8 @@ class Assembly:
         bias = None if isinstance(mixer, DeltaNet) else mixer.convolution_bias
         taps = mixer.convolution.shape[-1]
         convolution = _core.Convolution(self._vector(mixer.convolution), self._vector(bias), taps)
+        if isinstance(mixer, Mamba):
+            return _core.mamba(convolution, self._mamba(mixer))
         if not isinstance(mixer, DeltaNet):
             return _core.short_conv(convolution)
         settings = _core.DeltaSettings(
@@ -95,6 +100,17 @@ class Assembly:
             order=mixer.order,
         )
         return _core.delta_net(convolution, settings)
+
+    def _mamba(self, mixer: Mamba) -> _core.MambaSettings:
+        groups = self._weights.vectors[mixer.norm_weights].reshape(mixer.groups, -1).tolist()
+        return _core.MambaSettings(
+            head_dim=mixer.output.inputs // mixer.skips.shape[0],
+            key_dim=mixer.key_dim,
+            decay_rates=self._vector(mixer.decay_rates),
+            time_biases=self._vector(mixer.time_biases),
+            skips=self._vector(mixer.skips),
+            norms=[_core.Norm(weights, [], mixer.norm_epsilon) for weights in groups],
+        )
 
     def _attention(self, mixer: Attention) -> _core.Attention:
         if mixer.rope and mixer.rope not in self._ropes:
@@ -115,7 +131,8 @@ class Assembly:
             growth_period=mixer.growth_period,
             shared_layer=None if shared is None else self._cached_layers.index(shared),
             cache_format=_core.Format[self._cache_format],
-            gated=mixer.gated,
+            gate=_core.Gate[mixer.gate],
+            sinks=self._vector(mixer.sinks),
         )
 
     def _feed_forward(self, block: FeedForward) -> _core.FeedForward:
@@ -131,7 +148,10 @@ class Assembly:
         self.weight_bytes = others + (self.weight_bytes - others) * block.active // count
         scales = [block.routed_scale * s for s in self._vector(block.expert_scales, [1.0] * count)]
         biases = self._vector(block.biases, [0.0] * count)
-        routing = _core.Routing(block.active, block.sigmoid, block.normalize, biases, scales)
+        routing = _core.Routing(
+            block.active, block.sigmoid, block.normalize, biases, scales, block.epsilon
+        )
+        latent = [self.projection(each) for each in (block.latent_in, block.latent_out) if each]
         activation = _core.Activation[block.experts[0].activation]
         return _core.Mixture(
             before=self._norm(block.before),
@@ -142,6 +162,7 @@ class Assembly:
             shared=self._feed_forward(block.shared) if block.shared else None,
             after=self._optional_norm(block.after),
             scale=block.scale,
+            latent=_core.Expert(*latent) if latent else None,
         )
 
     def _vector(self, part: Norm | Vector | None, absent: Sequence[float] = ()) -> list[float]:
