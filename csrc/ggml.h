@@ -1,20 +1,22 @@
 // The quantized blocks of GGUF files, moved into our layouts with no change to any number.
 #pragma once
 
-#include "layouts.h"
+#include <vector>
+
+#include "codings.h"
 
 namespace foretell {
 
-enum class Ggml { Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS };
-
 struct GgmlType {
+  const char* name;
   Format format;      // that holds it
   int inputs, bytes;  // of one block
+  double bits;        // for each weight, once repacked
   // Fills a zeroed panel from up to kPanel rows; a null row is zero. False if a scale is not
   // finite.
   bool (*repack)(const uint8_t* const* rows, int inputs, uint8_t* panel);
 };
 
-const GgmlType& ggml_type(Ggml);
+const std::vector<GgmlType>& ggml_types();
 
 }  // namespace foretell

@@ -9,10 +9,16 @@
 
 namespace foretell {
 
-// `compact` is bf16 in about 12 bits. layouts.h describes the integer formats.
-enum class Format { f32, f16, bf16, compact, int8, int4, int5, q5m, q4k, q5k, q6k, iq4, iq4k };
+// `compact` is bf16 in about 12 bits. layouts.h describes the integer formats, and codings.h those
+// from `iq1` on.
+// clang-format off
+enum class Format {
+  f32, f16, bf16, compact,
+  int8, int4, int5, q5m, q4k, q5k, q6k, q2k, q3k, iq4, iq4k, mxfp4, nvfp4,
+  iq1, iq2xxs, iq2, iq3xxs, iq3,
+};
+// clang-format on
 
-// `relu2` is the square of ReLU. `clamped_swiglu` is gpt-oss's, which also changes its factor.
 enum class Activation { silu, gelu, gelu_tanh, relu2, clamped_swiglu, sigmoid };
 
 // A matrix is stored as panels, each a run of groups, contiguous in reading order.
@@ -32,6 +38,14 @@ struct Prefetch {
   bool into_l1;  // or else into L2
 };
 
+// The runs of four or eight weights from which a format of codings.h chooses.
+struct Codebook {
+  static constexpr int kMiddle = 43;  // the level of zero, and the farthest that any lies from it
+
+  int8_t levels[16];       // by code. A sign adds 8 to a code
+  uint32_t entries[4096];  // byte k has the code of weight k, and above it that of weight k + 4
+};
+
 // Rows of inputs times a matrix.
 struct Product {
   Format format;
@@ -43,6 +57,8 @@ struct Product {
   size_t stride;
   bool add;  // to what `out` holds
   Prefetch prefetch;
+  float scale;  // of every weight
+  const Codebook* codebook;
 };
 
 // The cache slots that a token attends to. Its first `trunk` positions lie in the slots of the same
@@ -98,7 +114,7 @@ struct Kernels {
   // integer one. A null row is zero.
   void (*pack)(Format source, const uint8_t* const* rows, int inputs, Format, uint8_t* panel);
   // The reverse, for one column of a panel in any format but compact.
-  void (*unpack)(Format, const uint8_t* panel, int inputs, int column, float* out);
+  void (*unpack)(Format, const Codebook*, const uint8_t* panel, int inputs, int column, float* out);
   bool (*all_finite)(Format source, const uint8_t* weights, int count);
   // Rewrites a bf16 panel as compact and returns its size; with a null `out`, only measures it.
   // Null on an instruction set that has no use for that format.

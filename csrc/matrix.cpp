@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "checks.h"
@@ -25,9 +26,11 @@ Matrix::Matrix(Processor& processor, const uint8_t* weights, int outputs, int in
   });
 }
 
-Matrix::Matrix(Processor& processor, const uint8_t* blocks, int outputs, int inputs, Ggml source)
-    : outputs(outputs), inputs(inputs), format(ggml_type(source).format) {
-  const GgmlType& type = ggml_type(source);
+Matrix::Matrix(Processor& processor, const uint8_t* blocks, int outputs, int inputs,
+               const GgmlType& type, float scale, std::shared_ptr<const Codebook> codebook)
+    : outputs(outputs), inputs(inputs), format(type.format), scale(scale), codebook(codebook) {
+  require(std::isfinite(scale), "its scale is not finite");
+  require(is_coded(format) == bool(codebook), "only the types IQ1 to IQ3 have a codebook");
   require(inputs % type.inputs == 0, "a row must be whole blocks");
   fill(
       processor, blocks, size_t(inputs / type.inputs) * type.bytes,
@@ -61,7 +64,8 @@ void Matrix::fill(Processor& processor, const uint8_t* weights, size_t row_bytes
 void Matrix::unpack(const Kernels& kernels, int output, float* out) const {
   require(unpacks(), "a matrix in this format cannot be unpacked");
   require(output >= 0 && output < outputs, "a matrix has no such row");
-  kernels.unpack(format, panels_[output / kPanel], inputs, output % kPanel, out);
+  kernels.unpack(format, codebook.get(), panels_[output / kPanel], inputs, output % kPanel, out);
+  kernels.scale(out, inputs, scale, 0);
 }
 
 // Panels then differ in size, so they are measured before they are written.

@@ -13,8 +13,9 @@ class Matrix {
  public:
   // `weights` are [outputs][inputs], stored as `source`. Any that is not finite is refused.
   Matrix(Processor&, const uint8_t* weights, int outputs, int inputs, Format source, Format);
-  // From the blocks of a GGUF file, row after row.
-  Matrix(Processor&, const uint8_t* blocks, int outputs, int inputs, Ggml);
+  // From the blocks of a GGUF file, row after row. The types IQ1 to IQ3 need their codebook.
+  Matrix(Processor&, const uint8_t* blocks, int outputs, int inputs, const GgmlType&, float scale,
+         std::shared_ptr<const Codebook>);
 
   size_t bytes() const { return bytes_; }
   const std::vector<const uint8_t*>& panels() const { return panels_; }
@@ -26,6 +27,8 @@ class Matrix {
 
   const int outputs, inputs;
   const Format format;
+  const float scale = 1;  // multiplies every weight
+  const std::shared_ptr<const Codebook> codebook;
 
  private:
   template <class Pack>

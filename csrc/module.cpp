@@ -45,13 +45,26 @@ void make_matrix(Matrix* self, Processor& processor, Array<uint8_t, 2> bytes, Fo
                     source, format);
 }
 
-void make_from_blocks(Matrix* self, Processor& processor, Array<uint8_t, 2> bytes, Ggml source) {
-  const GgmlType& type = ggml_type(source);
+void make_codebook(Codebook* self, const std::vector<int8_t>& levels,
+                   const std::vector<uint32_t>& entries) {
+  Codebook& book = *new (self) Codebook{};
+  require(levels.size() <= std::size(book.levels) && entries.size() <= std::size(book.entries),
+          "a codebook is too large");
+  std::transform(levels.begin(), levels.end(), book.levels, [](int level) {
+    require(std::abs(level) <= Codebook::kMiddle, "a codebook's level is too large");
+    return int8_t(level + Codebook::kMiddle);
+  });
+  std::copy(entries.begin(), entries.end(), book.entries);
+}
+
+void make_from_blocks(Matrix* self, Processor& processor, Array<uint8_t, 2> bytes,
+                      const GgmlType& type, float scale, std::shared_ptr<Codebook> codebook) {
   size_t inputs = bytes.shape(1) / type.bytes * type.inputs;
   require(is_size(bytes.shape(0)) && is_size(inputs) && bytes.shape(1) % type.bytes == 0,
           "a matrix's size is out of range");
   nb::gil_scoped_release released;
-  new (self) Matrix(processor, bytes.data(), int(bytes.shape(0)), int(inputs), source);
+  new (self)
+      Matrix(processor, bytes.data(), int(bytes.shape(0)), int(inputs), type, scale, codebook);
 }
 
 Numpy unpack(const Matrix& matrix, const Processor& processor, const std::vector<int>& rows) {
@@ -176,17 +189,12 @@ NB_MODULE(_core, module) {
       .value("q6k", Format::q6k)
       .value("compact", Format::compact);
 
-  nb::enum_<Ggml>(module, "Ggml")
-      .value("Q4_0", Ggml::Q4_0)
-      .value("Q4_1", Ggml::Q4_1)
-      .value("Q5_0", Ggml::Q5_0)
-      .value("Q5_1", Ggml::Q5_1)
-      .value("Q8_0", Ggml::Q8_0)
-      .value("Q4_K", Ggml::Q4_K)
-      .value("Q5_K", Ggml::Q5_K)
-      .value("Q6_K", Ggml::Q6_K)
-      .value("IQ4_NL", Ggml::IQ4_NL)
-      .value("IQ4_XS", Ggml::IQ4_XS);
+  nb::class_<GgmlType>(module, "GgmlType")
+      .def_ro("name", &GgmlType::name)
+      .def_ro("bits", &GgmlType::bits);
+  module.def("ggml_types", ggml_types);
+
+  nb::class_<Codebook>(module, "Codebook").def("__init__", make_codebook, "levels"_a, "entries"_a);
 
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
@@ -227,7 +235,8 @@ NB_MODULE(_core, module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "processor"_a, "weights"_a, "source"_a, "format"_a)
-      .def("__init__", make_from_blocks, "processor"_a, "blocks"_a, "source"_a)
+      .def("__init__", make_from_blocks, "processor"_a, "blocks"_a, "type"_a, "scale"_a,
+           "codebook"_a.none())
       .def_prop_ro("nbytes", &Matrix::bytes)
       .def_prop_ro("unpacks", &Matrix::unpacks)
       .def("unpack", unpack, "processor"_a, "rows"_a);

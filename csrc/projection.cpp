@@ -72,7 +72,7 @@ void Multiplier::list_products(const std::vector<Job>& jobs, Rows out, bool add)
       products_.push_back({matrix->format, matrix->panels().data(), encoded(jobs, job, format),
                            count, matrix->inputs, matrix->outputs,
                            bias.empty() ? nullptr : bias.data(), to, out.stride, add,
-                           processor_.prefetch});
+                           processor_.prefetch, matrix->scale, matrix->codebook.get()});
       panels_.push_back(panels);
       int wanted = int(panels ? panels->size() : matrix->panels().size());
       bool paired = !panels && matrix->format == Format::bf16 && count <= kernels.paired_rows;

@@ -1,6 +1,7 @@
 """Tiny GGUF files, written with the `gguf` package in the way of llama.cpp's converter."""
 
 import copy
+import itertools
 
 import gguf
 import numpy as np
@@ -23,22 +24,26 @@ _HALVES = {
     "Q4_K": [0, 2],
     "Q5_K": [0, 2],
     "Q6_K": [208],
-    "IQ4_NL": [0],
-    "IQ4_XS": [0],
-}
+    "Q3_K": [108],
+} | {each.name: [0] for each in Type if each.name.startswith("IQ")}
 
 
 def quantized(weights, kind, seed=0):
     """For some types these are random blocks, whose values are only of the weights' size."""
-    if kind == "NVFP4":  # zeros, in blocks of 64
-        return np.zeros((len(weights), weights.shape[1] // 64 * 36), np.uint8)
-    if kind not in _HALVES:
+    if kind not in (*_HALVES, "NVFP4"):
         return gguf.quantize(weights, Type[kind])
     inputs, size = gguf.GGML_QUANT_SIZES[Type[kind]]
     random = np.random.default_rng(seed)
     blocks = random.integers(0, 256, (weights.size // inputs, size), np.uint8)
+    if kind == "NVFP4":  # FP8 scales around 0.02, of which some are subnormal
+        blocks[:, :4] %= 20
+        return blocks.reshape(len(weights), -1)
 
     def set_halves(unit):
+        if kind == "IQ1_M":  # in the top nibbles of four numbers
+            halves = np.float16(unit * random.uniform(0.5, 1.5, (len(blocks), 1))).view(np.uint16)
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | (halves >> [0, 4, 8, 12] & 15) << 4
+            return
         for at, times in zip(
             _HALVES[kind], (1, {"Q2_K": 1.5, "Q4_K": 7.5}.get(kind, 15.5)), strict=False
         ):
@@ -85,10 +90,11 @@ def save(built, path, kinds=("F32",), metadata=None, tensors=None, architecture=
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
+    turns = itertools.cycle(kinds)
     for index, (name, parameter) in enumerate(built.named_parameters()):
         values, kind = parameter.detach().numpy(), "F32"
         if values.ndim == 2:
-            kind = kinds[index % len(kinds)]
+            kind = next(turns)
             values = quantized(values, kind, index)
             parameter.data = torch.tensor(
                 gguf.dequantize(values, Type[kind]).reshape(parameter.shape)

@@ -34,33 +34,34 @@ struct RoundedInput {
     return largest(sizes);
   }
 
-  // Returns the sum of the group's levels.
-  FORETELL_INLINE int round(int group, const Floats* from, float inverse) {
+  // `totals` gets the sum of each span's levels.
+  FORETELL_INLINE void round(int group, const Floats* from, float inverse, int (&totals)[kSpans]) {
     typedef Level Levels __attribute__((vector_size(kLanes * sizeof(Level))));
-    Ints sums[kSpans] = {}, all = {};
+    Ints sums[kSpans] = {};
     FORETELL_EACH(i, kGroupVectors) {
       Ints levels = Ints(Words(from[i] * inverse + kRounder) << 24) >> 24;
       store(values + group * kGroup + i * kLanes, __builtin_convertvector(levels, Levels));
       sums[i * kLanes / Span] += levels;
-      all += levels;
     }
-    if constexpr (Offset) {
-      FORETELL_EACH(span, kSpans) starts[group * kSpans + span] = as_dots(-Offset * sums[span]);
+    FORETELL_EACH(span, kSpans) {
+      if constexpr (Offset) starts[group * kSpans + span] = as_dots(-Offset * sums[span]);
+      totals[span] = total(sums[span]);
     }
-    return total(all);
   }
 };
 
 // With a float scale for each group.
-template <class Level, int Offset>
-struct GroupScaledInput : RoundedInput<Level, Offset, kGroup> {
+template <class Level, int Offset, int Span>
+struct GroupScaledInput : RoundedInput<Level, Offset, Span> {
   float scales[kBlockGroups];
-  float totals[kBlockGroups];  // of the inputs as rounded, for the minimums
+  float totals[kBlockGroups];  // of the inputs as rounded, for minimums that span a group
 
   void set(const Floats* from) {
     for (int group = 0; group < kBlockGroups; ++group, from += kGroupVectors) {
       float top = this->peak(from), scale = scales[group] = top / 127;
-      totals[group] = scale * this->round(group, from, scale > kLeastScale ? 127 / top : 0);
+      int sums[kGroup / Span];
+      this->round(group, from, scale > kLeastScale ? 127 / top : 0, sums);
+      totals[group] = scale * sums[0];
     }
   }
 };
@@ -72,10 +73,10 @@ struct GroupScaledInput : RoundedInput<Level, Offset, kGroup> {
 // scale, and each group takes the multiple of it that it needs.
 template <int Offset, int Span, int Reach>
 struct BlockScaledInput : RoundedInput<int8_t, Offset, Span> {
-  // The most that a span's sizes may sum to. Rounding adds up to a half to each.
-  static constexpr int kMostSum = INT16_MAX / Reach - Span / 2 - 1;
-  static constexpr int kMostMultiple = 15;  // a group's total, times this, still fits 16 bits
-  static_assert(Reach >= kMostMultiple);
+  static constexpr int kMostMultiple = 15;
+  // The most that a span's sizes may sum to, so that its total times a multiple fits 16 bits too.
+  // Rounding adds up to a half to each.
+  static constexpr int kMostSum = INT16_MAX / most(Reach, kMostMultiple) - Span / 2 - 1;
   // Grading costs a tenth more arithmetic, so it must cut the rounding's variance to this share.
   // That grades a fifth of real models' blocks, and removes four fifths of what one scale loses.
   static constexpr float kWorthGrading = 0.2f;
@@ -83,7 +84,7 @@ struct BlockScaledInput : RoundedInput<int8_t, Offset, Span> {
   float scale;
   bool graded;
   uint32_t multiples[kBlockGroups];  // in the form of as_scales
-  int16_t totals[kBlockGroups];      // of the inputs, in units of the scale, for the minimums
+  int16_t totals[kBlock / Span];     // of the inputs, in units of the scale, for the minimums
 
   void set(const Floats* from) {
     float needs[kBlockGroups], top = kLeastScale, variance = 0;
@@ -98,7 +99,13 @@ struct BlockScaledInput : RoundedInput<int8_t, Offset, Span> {
     for (int group = 0; group < kBlockGroups; ++group, from += kGroupVectors) {
       int multiple = needs[group] < 1 ? least(1 + int(needs[group] * steps), steps) : steps;
       multiples[group] = multiple * kScaleOne;
-      totals[group] = int16_t(multiple * this->round(group, from, 1 / (scale * multiple)));
+      int sums[kGroup / Span];
+      this->round(group, from, 1 / (scale * multiple), sums);
+      if constexpr (!Offset) {
+        FORETELL_EACH(span, kGroup / Span) {
+          totals[group * kGroup / Span + span] = int16_t(multiple * sums[span]);
+        }
+      }
     }
   }
 

@@ -6,12 +6,18 @@
 namespace {
 
 // Rows that one sweep of a block takes: with two vectors of outputs, 12 dot products at a time.
-// That hides their latency, and leaves registers for the sums that they are scaled into.
-constexpr int kIntegerRows = least(6, kAccumulators / 2);
+// That hides their latency, and leaves registers for the sums that they are scaled into. The
+// portable set needs its registers for the dot products themselves.
+constexpr int kIntegerRows = kAccumulators < 12 ? 2 : 6;
 
 #ifndef FORETELL_HIGH_NIBBLES
 FORETELL_INLINE Words high_nibbles(Words bytes) { return bytes >> 4 & 0x0f0f0f0fu; }
 #endif
+
+// Shifts the bit at `from` to `to`.
+FORETELL_INLINE Words moved(Words bits, int from, int to) {
+  return from < to ? bits << (to - from) : bits >> (from - to);
+}
 
 template <Format Kind>
 struct Levels : Sized<group_bytes(layout_of(Kind)), header_bytes(layout_of(Kind))> {
@@ -30,20 +36,23 @@ struct Levels : Sized<group_bytes(layout_of(Kind)), header_bytes(layout_of(Kind)
 
   // Of four inputs, a byte for each.
   static FORETELL_INLINE Words levels(const uint8_t* group, int quad, int column) {
-    if constexpr (kLayout.bits == 8) return load<Words>(group + word_at(quad, column));
-    Words bytes = load<Words>(group + word_at(quad / 2, column));
-    Words low = quad % 2 ? high_nibbles(bytes) : bytes & 0x0f0f0f0fu;
-    if constexpr (kLayout.table) return look_up_nibbles(kLevelTable, low);
-    if constexpr (kLayout.bits == 4) return low;
-    Words high = load<Words>(group + word_at(high_step(kLayout, quad), column));
-    int shift = high_shift(kLayout, quad);
-    high = shift < 4 ? high << (4 - shift) : high >> (shift - 4);
-    return low | (high & (kLayout.bits == 5 ? 0x10101010u : 0x30303030u));
+    constexpr int kLow = low_bits(kLayout);
+    Plane low = low_plane(kLayout, quad), high = high_plane(kLayout, quad);
+    Words bytes = load<Words>(group + word_at(low.step, column));
+    Words own = kLow == 4 && low.shift ? high_nibbles(bytes) : bytes >> low.shift & low.mask;
+    if constexpr (kLayout.table == Table::iq4) return look_up_nibbles(kIq4Levels, own);
+    if constexpr (kLayout.table == Table::fp4) return look_up_nibbles(kFp4Levels, own);
+    if (!high.mask) return own;
+    bytes = load<Words>(group + word_at(high.step, column));
+    return own | (moved(bytes, high.shift, kLow) & high.mask << kLow);
   }
 
   // In a nested format, a span's scales are counts of a unit. So are the minimums, which are the
-  // span after the last.
+  // spans after the last.
   static FORETELL_INLINE Ints counts(const uint8_t* group, int span, int column) {
+    if constexpr (kLayout.scales == Scales::nibbles) {
+      return from_bytes(group + scale_at(kLayout, span % kSpans, column)) >> span / kSpans * 4 & 15;
+    }
     return from_bytes(group + scale_at(kLayout, span, column));
   }
 
@@ -54,15 +63,21 @@ struct Levels : Sized<group_bytes(layout_of(Kind)), header_bytes(layout_of(Kind)
   // A span's scales, or the minimums, in any format.
   static FORETELL_INLINE Floats factors(const uint8_t* block, int index, int span, int column) {
     const uint8_t* group = group_at(block, index);
-    if (kLayout.nested) return to_floats(counts(group, span, column)) * units(block, span, column);
-    return from_f16(load<Shorts>(group + scale_at(kLayout, span, column)));
+    switch (kLayout.scales) {
+      case Scales::f16: return from_f16(load<Shorts>(group + scale_at(kLayout, span, column)));
+      // Both are halved, as FP4's levels are doubled. 2^120 makes up for FP8's smaller bias.
+      case Scales::e8m0: return Floats(Words(counts(group, span, column) & 0xff) << 23) * 0.5f;
+      case Scales::e4m3: return Floats(counts(group, span, column) << 20) * 0x1p119f;
+      default: return to_floats(counts(group, span, column)) * units(block, span, column);
+    }
   }
 
   static void unpack(const uint8_t* block, int index, int column, float* out) {
     int lane = column % kLanes, first = column - lane;
-    float minimum = kLayout.minimums ? factors(block, index, kSpans, first)[lane] : 0;
     for (int quad = 0; quad < 8; ++quad) {
-      float scale = factors(block, index, quad * kSpans / 8, first)[lane];
+      int span = quad * kSpans / 8;
+      float scale = factors(block, index, span, first)[lane];
+      float minimum = kLayout.minimums ? factors(block, index, kSpans + span, first)[lane] : 0;
       uint32_t word = levels(group_at(block, index), quad, first)[lane];
       for (int i = 0; i < 4; ++i) {
         int level = int8_t(word >> 8 * i) - (kLayout.minimums ? 0 : kMiddle);
@@ -93,7 +108,8 @@ struct Levels : Sized<group_bytes(layout_of(Kind)), header_bytes(layout_of(Kind)
   static FORETELL_INLINE void multiply_span(Ints (&dots)[Rows][Vectors], Block<Which> block,
                                             int column, const Input* inputs, int index, int span,
                                             Prefetcher& prefetcher) {
-    constexpr int kSwept = parts(Levels::kBytes * Vectors * kLanes, kPanel);  // bytes
+    constexpr bool kIsDecoded = kLayout.table == Table::codebook;  // and so prefetched already
+    constexpr int kSwept = kIsDecoded ? 0 : parts(Levels::kBytes * Vectors * kLanes, kPanel);
     constexpr int kPrefetches =
         Which == Sweep::only && Vectors * kLanes == kPanel ? 2 : 1;  // in a group
     FORETELL_EACH(r, Rows) {

@@ -1,14 +1,14 @@
 // Weights and inputs into the forms that the matrix product reads.
 #pragma once
 
+#include "kernels/coded.h"
 #include "kernels/compact.h"
-#include "kernels/quantized.h"
 #include "kernels/rounding.h"
 
 namespace {
 
 template <class Body>
-FORETELL_INLINE auto with_format(Format format, Body body) {
+FORETELL_INLINE auto with_format(Format format, Body body, const Codebook* codebook = nullptr) {
   switch (format) {
     case Format::f32: return body(Plain<float>{});
     case Format::f16: return body(Plain<uint16_t>{});
@@ -21,8 +21,17 @@ FORETELL_INLINE auto with_format(Format format, Body body) {
     case Format::q4k: return body(BlockScaled<Format::q4k>{});
     case Format::q5k: return body(BlockScaled<Format::q5k>{});
     case Format::q6k: return body(BlockScaled<Format::q6k>{});
+    case Format::q2k: return body(BlockScaled<Format::q2k>{});
+    case Format::q3k: return body(BlockScaled<Format::q3k>{});
     case Format::iq4: return body(GroupScaled<Format::iq4>{});
-    default: return body(GroupScaled<Format::iq4k>{});
+    case Format::iq4k: return body(GroupScaled<Format::iq4k>{});
+    case Format::mxfp4: return body(GroupScaled<Format::mxfp4>{});
+    case Format::nvfp4: return body(GroupScaled<Format::nvfp4>{});
+    case Format::iq1: return body(Coded<Format::iq1>{{}, codebook});
+    case Format::iq2xxs: return body(Coded<Format::iq2xxs>{{}, codebook});
+    case Format::iq2: return body(Coded<Format::iq2>{{}, codebook});
+    case Format::iq3xxs: return body(Coded<Format::iq3xxs>{{}, codebook});
+    default: return body(Coded<Format::iq3>{{}, codebook});
   }
 }
 
@@ -74,13 +83,15 @@ void pack(Format source, const uint8_t* const* rows, int inputs, Format format, 
   }
 }
 
-void unpack(Format format, const uint8_t* panel, int inputs, int column, float* out) {
+void unpack(Format format, const Codebook* codebook, const uint8_t* panel, int inputs, int column,
+            float* out) {
   for (int start = 0; start < inputs; start += kGroup) {
     const uint8_t* block = panel + panel_bytes(format, start - start % kBlock);
     float values[kGroup];
-    with_format(format, [&](auto weights) {
+    auto read = [&](auto weights) {
       weights.unpack(block, start % kBlock / kGroup, column, values);
-    });
+    };
+    with_format(format, read, codebook);
     memcpy(out + start, values, sizeof(float) * least(kGroup, inputs - start));
   }
 }

@@ -73,7 +73,7 @@ struct Sweeps {
 
 // Sweeps one block for all the rows, and meanwhile asks for the memory that follows it.
 template <class Weights>
-FORETELL_INLINE void multiply_block(const uint8_t* packed, int groups,
+FORETELL_INLINE void multiply_block(Weights, const uint8_t* packed, int groups,
                                     const typename Weights::Input* inputs, float* sums,
                                     Sweeps sweeps, const Pacing& pacing) {
   constexpr int kMostRows = Weights::kSums / 2;
@@ -97,6 +97,23 @@ FORETELL_INLINE void multiply_block(const uint8_t* packed, int groups,
   }
 }
 
+// A codebook format's block is decoded once, and then swept.
+template <Format Kind>
+FORETELL_INLINE void multiply_block(Coded<Kind> weights, const uint8_t* packed, int groups,
+                                    const Decoded::Input* inputs, float* sums, Sweeps sweeps,
+                                    Pacing pacing) {
+  alignas(64) uint32_t unpacked[kBlockGroups * Decoded::kUnpackedWords * kPanel];
+  pacing.pace = Pacing::kFine;  // only the decoding reads memory
+  weights.decode(packed, unpacked, Prefetcher(pacing, uintptr_t(packed)));
+  for (int index = 0; index < sweeps.count; ++index) {
+    with_constant<kIntegerRows>(sweeps.rows(index), [&](auto rows) FORETELL_ALWAYS {
+      Block<Sweep::later> block{packed, unpacked};
+      sweep<Decoded, rows.value>(block, groups, inputs, sums, pacing, uintptr_t(packed));
+      inputs += rows.value, sums += rows.value * kPanel;
+    });
+  }
+}
+
 // A prompt's outputs outgrow the caches, and the processor cannot foresee writes so far apart.
 FORETELL_INLINE void prefetch_outputs(const Product& product, int row, int panel) {
   const float* out = product.out + row * product.stride + panel * kPanel;
@@ -108,7 +125,7 @@ void write_panel(const Product& product, int panel, const float* sums) {
     FORETELL_EACH(v, kPanel / kLanes) {
       int column = panel * kPanel + v * kLanes, count = product.outputs - column;
       float* out = product.out + row * product.stride + column;
-      Floats values = load<Floats>(sums + row * kPanel + v * kLanes);
+      Floats values = load<Floats>(sums + row * kPanel + v * kLanes) * product.scale;
       if (product.bias) values += load_some(product.bias + column, count);
       if (product.add) values += load_some(out, count);
       store_some(out, count, values);
@@ -130,13 +147,13 @@ void multiply(const Product& product, int panel, float* sums) {
         prefetch_outputs(product, row, panel);
       }
       int groups = least(left, kBlockGroups);
-      multiply_block<Weights>(block, groups, inputs, sums, sweeps, pacing);
+      multiply_block(weights, block, groups, inputs, sums, sweeps, pacing);
       block += Weights::block_bytes(block, groups);
       inputs += product.rows;
     }
   };
   if (product.format == Format::compact) add_blocks(Compact{});
-  else with_format(product.format, add_blocks);
+  else with_format(product.format, add_blocks, product.codebook);
   write_panel(product, panel, sums);
 }
 

@@ -5,26 +5,37 @@
 
 namespace {
 
-// Each group's dot products become floats, and are scaled as floats.
+// Each span's dot products become floats, and are scaled as floats.
 template <Format Kind>
 struct GroupScaled : Levels<Kind> {
   using Base = Levels<Kind>;
-  using Base::kLayout, Base::kMiddle, Base::kWords;
+  using Base::kLayout, Base::kMiddle, Base::kSpans, Base::kWords;
   using Dot = typename Base::Dot;
-  using Input = GroupScaledInput<typename Dot::Level, kMiddle + Dot::kOffset>;
-  static_assert(kLayout.span == kGroup && kMiddle <= 16, "half a group's products fit 16 bits");
+  using Input = GroupScaledInput<typename Dot::Level, kMiddle + Dot::kOffset, kLayout.span>;
+  static_assert(kMiddle <= 16, "half a group's products fit 16 bits");
+  static_assert(kSpans == 1 || !kLayout.minimums);
 
   template <Sweep Which, int Rows, int Vectors>
   static FORETELL_INLINE void accumulate(Floats (&sums)[Rows][Vectors], Block<Which> block,
                                          int column, const Input* inputs, int index,
                                          Prefetcher& prefetcher) {
-    Ints dots[Rows][Vectors];
-    Base::multiply_span(dots, block, column, inputs, index, 0, prefetcher);
+    FORETELL_EACH(span, kSpans) {
+      Ints dots[Rows][Vectors];
+      Base::multiply_span(dots, block, column, inputs, index, span, prefetcher);
+      add_span(sums, dots, block, column, inputs, index, span);
+    }
+  }
+
+  template <Sweep Which, int Rows, int Vectors>
+  static FORETELL_INLINE void add_span(Floats (&sums)[Rows][Vectors],
+                                       const Ints (&dots)[Rows][Vectors], Block<Which> block,
+                                       int column, const Input* inputs, int index, int span) {
     FORETELL_EACH(v, Vectors) {
       int own = column + v * kLanes;
-      Floats offsets = {}, scales = Base::once(block, index, kWords, own, [&]() FORETELL_ALWAYS {
-                             return Base::factors(block.packed, index, 0, own);
-                           });
+      Floats offsets = {};
+      Floats scales = Base::once(block, index, kWords + span, own, [&]() FORETELL_ALWAYS {
+        return Base::factors(block.packed, index, span, own);
+      });
       if constexpr (kLayout.minimums) {  // the dot products counted the levels from the middle
         offsets = Base::once(block, index, kWords + 1, own, [&]() FORETELL_ALWAYS {
           return multiply_add(scales, splat(kMiddle), -Base::factors(block.packed, index, 1, own));
@@ -103,7 +114,7 @@ struct BlockScaled : Levels<Kind> {
     }
   }
 
-  // Minimums meet the inputs' totals two groups at a time.
+  // Minimums meet the inputs' totals two spans at a time.
   template <Sweep Which, int Rows, int Vectors>
   static FORETELL_INLINE void add_minimums(Ints (&products)[Rows][Vectors], Block<Which> block,
                                            int groups, int column, const Input* inputs) {
@@ -111,19 +122,19 @@ struct BlockScaled : Levels<Kind> {
     do {
       const uint8_t* group = Base::group_at(block.packed, index);
       // A group past the last totals 0, so any minimums will do for it.
-      const uint8_t* next = index + 1 < groups ? group + Base::kBytes : group;
+      const uint8_t* next = kSpans == 1 && index + 1 < groups ? group + Base::kBytes : group;
       Words minimums[Vectors];
       FORETELL_EACH(v, Vectors) {
         int own = column + v * kLanes;
         minimums[v] = Base::once(block, index, kWords + kSpans, own, [&]() FORETELL_ALWAYS {
-          return paired(Base::counts(group, kSpans, own), Base::counts(next, kSpans, own));
+          return paired(Base::counts(group, kSpans, own), Base::counts(next, 2 * kSpans - 1, own));
         });
       }
       FORETELL_EACH(r, Rows) {
-        Words totals = splat_word(inputs[r].totals + index);
+        Words totals = splat_word(inputs[r].totals + index * kSpans);
         FORETELL_EACH(v, Vectors) products[r][v] = dot_shorts(products[r][v], minimums[v], totals);
       }
-    } while ((index += 2) < groups);
+    } while ((index += 2 / kSpans) < groups);
   }
 };
 

@@ -87,7 +87,7 @@ struct Rounding {
                             uint8_t* block) {
     bool minimums = member == &Fit::minimum;
     Floats unit = {};
-    if (kLayout.nested) {
+    if (is_nested(kLayout)) {
       for (int i = 0; i < groups * kSpans; ++i) unit = larger(unit, magnitude(fits[i].*member));
       Shorts stored = saturate_f16(unit / 127.0f + 0x1p-25f);  // a subnormal must not round down
       store(block + 2 * (minimums * kPanel + column), stored);
@@ -97,7 +97,7 @@ struct Rounding {
       uint8_t* at =
           group_at(block, i / kSpans) + scale_at(kLayout, minimums ? kSpans : i % kSpans, column);
       Floats& value = fits[i].*member;
-      if (kLayout.nested) {
+      if (is_nested(kLayout)) {
         Floats count = nearest(clamp(ratio(value, unit), -127, 127));
         store(at, __builtin_convertvector(to_ints(count), Chars));
         value = count * unit;

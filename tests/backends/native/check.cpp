@@ -72,14 +72,20 @@ double product_error(Processor& processor, Format format, int rows) {
 }
 
 // Of random blocks of a GGUF type, against the values that they unpack to.
-double block_error(Processor& processor, Ggml source, int rows) {
+double block_error(Processor& processor, const GgmlType& type, int rows) {
   constexpr int kInputs = 2 * kBlock;
-  const GgmlType& type = ggml_type(source);
   std::mt19937 random(rows);
   std::vector<uint8_t> blocks(kHidden * kInputs / type.inputs * type.bytes);
-  for (size_t i = 0; i < blocks.size(); ++i)
-    blocks[i] = random() & (i % 2 ? 0xbf : 0xff);  // finite
-  auto matrix = std::make_shared<Matrix>(processor, blocks.data(), kHidden, kInputs, source);
+  for (uint8_t& byte : blocks) byte = random() & 0xbb;  // every scale is finite, and none is huge
+  std::shared_ptr<Codebook> book;
+  if (is_coded(type.format)) {
+    book = std::make_shared<Codebook>();
+    for (int8_t& level : book->levels) level = random() % (2 * Codebook::kMiddle + 1);
+    for (uint32_t& entry : book->entries)
+      entry = random() & (type.format < Format::iq3xxs ? 0x77777777 : 0x07070707);
+  }
+  auto matrix =
+      std::make_shared<Matrix>(processor, blocks.data(), kHidden, kInputs, type, 0.5f, book);
   Floats in = random_floats(rows * kInputs, rows), out(rows * kHidden), weights(kInputs), expected;
   Multiplier(processor).apply(Projection({{matrix, {}, {}}}), rows, {in.data(), kInputs},
                               {out.data(), kHidden}, false, [](int) {});
@@ -181,13 +187,11 @@ int main() {
       }
       check_trees(set, format, tolerance);
     }
-    for (int type = 0; type <= int(Ggml::IQ4_XS); ++type) {
-      // For its sums to fit 16 bits, Q5_K rounds uniform inputs to half as many levels as the rest.
-      Format format = ggml_type(Ggml(type)).format;
-      double tolerance = format == Format::q5k ? 2e-2 : 1e-2;
+    for (const GgmlType& type : ggml_types()) {
+      // For their sums to fit 16 bits, these round uniform inputs to fewer levels than the rest.
+      double tolerance = type.format == Format::q5k || is_coded(type.format) ? 2e-2 : 1e-2;
       for (int rows : {1, 5, 13}) {
-        expect(block_error(processor, Ggml(type), rows) < tolerance, set, format,
-               "a file's blocks");
+        expect(block_error(processor, type, rows) < tolerance, set, type.format, "a file's blocks");
       }
     }
     expect(samples_like_portable(processor), set, Format::f32, "sampling");

@@ -7,6 +7,7 @@ import platformdirs
 import pytest
 
 from foretell.backends.native import _core, prefetch
+from foretell.backends.native.formats import GGML_TYPES
 from foretell.backends.native.model import new_processor
 from foretell.backends.native.weights import pack
 from foretell.checkpoints.gguf.file import Blocks
@@ -44,6 +45,13 @@ def test_the_largest_levels_and_scales_overflow_nothing(instruction_set, kind, l
     assert error(Blocks(kind, data), inputs) < 0.02
 
 
+@pytest.mark.parametrize("kind", GGML_TYPES)
+def test_inputs_that_match_a_rows_signs_overflow_nothing(instruction_set, kind):
+    blocks = Blocks(kind, ggufs.quantized(WEIGHTS, kind), 0.3)
+    signs = np.sign(blocks.floats())
+    assert error(blocks, np.concatenate([signs, -signs, np.ones((1, 768))])) < 0.02
+
+
 @pytest.mark.parametrize("format", ["q4k", "q5k", "q6k"])
 def test_an_outlier_leaves_the_other_groups_their_precision(instruction_set, format):
     """With one scale for the whole block, the error would be 60 / 127 / sqrt(12), or 0.14."""
@@ -55,7 +63,7 @@ def test_an_outlier_leaves_the_other_groups_their_precision(instruction_set, for
     assert np.linalg.norm(wrong) < 0.015 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("kind", [*_core.Ggml.__members__, "q4k", "q6k", "f16", "bf16", "compact"])
+@pytest.mark.parametrize("kind", [*GGML_TYPES, "q4k", "q6k", "f16", "bf16", "compact"])
 def test_a_row_has_the_same_bits_among_any_rows_threads_and_prefetch(instruction_set, kind):
     weights = Blocks(kind, ggufs.quantized(WEIGHTS, kind)) if kind.isupper() else WEIGHTS[:, :680]
     inputs = np.random.default_rng(1).standard_normal((33, 768 if kind.isupper() else 680))

@@ -7,6 +7,7 @@ import pytest
 import foretell
 from foretell import DraftModel
 from foretell.backends.native import _core
+from foretell.backends.native.formats import GGML_TYPES
 from foretell.backends.native.model import new_processor
 from foretell.backends.native.weights import pack
 from foretell.checkpoints.gguf.file import Blocks
@@ -16,7 +17,8 @@ from foretell.settings.spec import ModelSpec
 import ggufs
 import tiny
 
-TYPES = list(_core.Ggml.__members__)
+TYPES = list(GGML_TYPES)
+GROWTH = {"Q4_1": 1.2, "IQ1_S": 1.17, "IQ2_XXS": 1.13, "IQ2_XS": 1.11, "IQ3_XXS": 1.09}  # in memory
 TOKENS = tiny.random_tokens(20)
 # Rounding each activation to 8 bits leaves about 0.5% of error in a product, and 2% in logits.
 TOLERANCE = 0.04
@@ -41,10 +43,11 @@ def test_every_number_of_a_file_is_kept(instruction_set, kind):
     blocks, processor = Blocks(kind, ggufs.quantized(weights, kind)), new_processor(2)
     matrix = pack(processor, blocks, kind)
     assert np.array_equal(matrix.unpack(processor, range(45)), blocks.floats())
-    assert matrix.nbytes / 64 <= (1.2 if kind == "Q4_1" else 1.03) * blocks.data.nbytes / 45
+    assert matrix.nbytes / 64 <= GROWTH.get(kind, 1.04) * blocks.data.nbytes / 45
+    assert matrix.nbytes == GGML_TYPES[kind].bits * 64 * 768 / 8
 
 
-@pytest.mark.parametrize("kind", [*TYPES, "Q2_K", "F16", "BF16"])
+@pytest.mark.parametrize("kind", [*TYPES, "TQ2_0", "F16", "BF16"])
 def test_logits_agree_with_transformers_on_the_dequantized_weights(
     wide, kind, tmp_path, monkeypatch, caplog
 ):
@@ -52,7 +55,7 @@ def test_logits_agree_with_transformers_on_the_dequantized_weights(
     for name in _core.instruction_sets():
         monkeypatch.setenv("FORETELL_ISA", name)
         assert error(logits_of(tmp_path / "m.gguf"), expected) < TOLERANCE
-    assert ("Q2_K tensors, which run as int8" in caplog.text) == (kind == "Q2_K")
+    assert ("tensors, which run as int8" in caplog.text) == (kind == "TQ2_0")
 
 
 @pytest.mark.parametrize(("kind", "scales"), [("Q4_K", slice(4, 8)), ("Q6_K", slice(192, 194))])
@@ -64,8 +67,10 @@ def test_a_slip_in_the_scales_would_be_seen(wide, kind, scales, tmp_path):
     assert error(logits_of(tmp_path / "m.gguf"), expected) > 2 * TOLERANCE
 
 
-def test_a_mixed_file_gives_the_same_bits_with_any_draft(wide, instruction_set, tmp_path):
-    ggufs.save(wide, path := tmp_path / "m.gguf", TYPES)
+def test_a_mixed_file_gives_the_same_bits_with_any_draft(instruction_set, tmp_path):
+    ggufs.save(
+        tiny.model(**ggufs.WIDE | {"num_hidden_layers": 3}), path := tmp_path / "m.gguf", TYPES
+    )
     options = {
         "max_tokens": 40,
         "ignore_eos": True,

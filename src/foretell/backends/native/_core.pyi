@@ -24,17 +24,16 @@ class Format(enum.Enum):
     q5k = 9
     q6k = 10
 
-class Ggml(enum.Enum):
-    Q4_0 = 0
-    Q4_1 = 1
-    Q5_0 = 2
-    Q5_1 = 3
-    Q8_0 = 4
-    Q4_K = 5
-    Q5_K = 6
-    Q6_K = 7
-    IQ4_NL = 8
-    IQ4_XS = 9
+class GgmlType:
+    @property
+    def name(self) -> str: ...
+    @property
+    def bits(self) -> float: ...
+
+def ggml_types() -> list[GgmlType]: ...
+
+class Codebook:
+    def __init__(self, levels: Sequence[int], entries: Sequence[int]) -> None: ...
 
 class Activation(enum.Enum):
     silu = 0
@@ -72,7 +71,14 @@ class Processor:
 
 class Matrix:
     @overload
-    def __init__(self, processor: Processor, blocks: NDArray[np.uint8], source: Ggml) -> None: ...
+    def __init__(
+        self,
+        processor: Processor,
+        blocks: NDArray[np.uint8],
+        type: GgmlType,
+        scale: float,
+        codebook: Codebook | None,
+    ) -> None: ...
     @overload
     def __init__(
         self, processor: Processor, weights: NDArray[np.uint8], source: Format, format: Format

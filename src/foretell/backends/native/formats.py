@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from foretell.architectures.description import Description, Linear, Mixture, Part, Table
 from foretell.architectures.source import WeightSource
+from foretell.backends.native import _core
 
 log = logging.getLogger("foretell")
 
 STORED = "stored"  # each matrix as its file has it
 FLOATS = ("f32", "f16", "bf16")
-_WIDER = "int8"  # for a type of GGUF that has no kernel
+GGML_TYPES = {each.name: each for each in _core.ggml_types()}  # that run on their own numbers
+_WIDER = "int8"  # for a stored type that has no kernel
 _BITS = {
     "f32": 32,
     "f16": 16,
@@ -20,17 +22,7 @@ _BITS = {
     "q4k": 4.625,
     "q5k": 5.625,
     "q6k": 6.5625,
-    "Q4_0": 4.5,
-    "Q4_1": 6,
-    "Q5_0": 5.5,
-    "Q5_1": 6,
-    "Q8_0": 8.5,
-    "IQ4_NL": 4.5,
-    "Q4_K": 4.625,
-    "Q5_K": 5.625,
-    "Q6_K": 6.5625,
-    "IQ4_XS": 4.3125,
-}
+} | {name: each.bits for name, each in GGML_TYPES.items()}
 
 Formats = Mapping[Linear | Table, str]
 

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
 from foretell.architectures.source import WeightSource
 from foretell.backends.native import _core
-from foretell.backends.native.formats import FLOATS, Formats
+from foretell.backends.native.codebooks import codebook_of
+from foretell.backends.native.formats import FLOATS, GGML_TYPES, Formats
 from foretell.checkpoints.adapter import NO_CHANGES, Changes
 from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.tensors import check_finite
@@ -28,7 +29,9 @@ _LEAST_TIMED_WEIGHTS = 48 << 20  # fewer would be read from the processor's cach
 def pack(processor: _core.Processor, weights: NDArray[Any] | Blocks, format: str) -> _core.Matrix:
     if isinstance(weights, Blocks):
         if weights.type == format:
-            return _core.Matrix(processor, np.ascontiguousarray(weights.data), _core.Ggml[format])
+            (codebook, scale), data = codebook_of(format), np.ascontiguousarray(weights.data)
+            kind = GGML_TYPES[format]
+            return _core.Matrix(processor, data, kind, scale * weights.scale, codebook)
         weights = weights.floats()
     source = _core.Format[_FORMATS[weights.dtype.name]]
     raw = np.ascontiguousarray(weights).view(np.uint8)

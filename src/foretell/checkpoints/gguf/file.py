@@ -45,13 +45,14 @@ class Blocks(NamedTuple):
 
     type: str  # such as "Q4_K"
     data: NDArray[np.uint8]  # [row, byte]
+    scale: float = 1  # of every weight
 
     def floats(self) -> Floats:
         import gguf
 
         with explained(f"cannot dequantize {self.type}"):
             values: Floats = gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
-        return values
+        return values if self.scale == 1 else values * np.float32(self.scale)
 
 
 @dataclass(frozen=True)
