@@ -30,6 +30,7 @@ SUITES: dict[str, Suite] = {
     for suite in (
         decoding.decode,
         decoding.long,
+        decoding.low_bits,
         starts.start,
         restarts.restart,
         decoding.regret,

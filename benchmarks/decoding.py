@@ -4,6 +4,7 @@ import statistics
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from benchmarks import models, peers, prompts
 from benchmarks.engines import TARGET, Case, Foretell
@@ -12,7 +13,9 @@ from benchmarks.page import Row, Table
 from benchmarks.race import Contender, decode_speed, race, warm_up
 
 HEADLINE = ("1.7B-Q4_K_M", "3B-Q4_K_M", "1.7B")
+LOW_BITS = ("1.7B-Q2_K", "1.7B-Q3_K_M", "1.7B-IQ3_XXS", "1.7B-IQ2_M")
 REGRET_REQUESTS = 10
+SHORT_CONTEXT = 256  # tokens. A peer allocates its whole cache at the start
 
 
 def decode(flags: Namespace) -> Iterator[Table]:
@@ -27,6 +30,32 @@ def long(flags: Namespace) -> Iterator[Table]:
     for model in models.chosen(flags, "3B-Q4_K_M"):
         model = model._replace(label=f"{model.label}, after {flags.long_tokens:,} tokens")
         yield from _against_all(flags, model, "long", lambda own: prompts.documents(flags, own))
+
+
+def low_bits(flags: Namespace) -> Iterator[Table]:
+    """Plain decoding of small files beside the peers', and the memory that it takes."""
+    for model in models.chosen(flags, *LOW_BITS):
+        with ExitStack() as stack:
+            engine = stack.enter_context(model.load(draft=None))
+            warm_up(everyone := [Contender("Foretell", "plain", engine)], prompts.WARM_UP)
+            rendered = partial(_rendered, engine)
+            for peer in peers.named(flags, model):
+                plain = peer._replace(settings=())
+                everyone += peers.enter(stack, flags, model, plain, SHORT_CONTEXT, rendered)
+            peaks = [each.engine.peak_bytes() / model.file.stat().st_size for each in everyone]
+            cases = list(map(rendered, prompts.built_in("explain", "code", "write")))
+            list(race(everyone, cases, flags.max_tokens))
+        rows = [
+            {
+                "Model": model.label,
+                "Engine": each.name,
+                "Decode tok/s": f"{each.speed:.1f}",
+                "Prompt tok/s": f"{each.prompt_speed:.0f}",
+                "Memory over the file": f"{peak:.2f}x",
+            }
+            for each, peak in zip(everyone, peaks, strict=True)
+        ]
+        yield Table("low bits", rows, f"Up to {flags.max_tokens} new tokens.")
 
 
 def regret(flags: Namespace) -> Iterator[Table]:
@@ -103,16 +132,17 @@ def _pair(
     return [Contender(name, "default", default), Contender(name, "plain", plain)]
 
 
+def _rendered(engine: Foretell, case: Case) -> Case:
+    return case._replace(tokens=engine.call("render", case.text))
+
+
 def _against_all(
     flags: Namespace, model: Model, name: str, cases_for: Callable[[Foretell], Sequence[Case]]
 ) -> Iterator[Table]:
     with ExitStack() as stack:
         # The peers come first, since their trials need the most memory.
         with model.load(draft=None) as tokenizer:
-
-            def rendered(case: Case) -> Case:
-                return case._replace(tokens=tokenizer.call("render", case.text))
-
+            rendered = partial(_rendered, tokenizer)
             cases = [rendered(case) for case in cases_for(tokenizer)]
             context = max(2048, 2 * flags.max_tokens + max(len(case.tokens) for case in cases))
             others = [

@@ -20,6 +20,10 @@ KNOWN = {
     "1.7B": Known("1.7B, 16 bits", "target-bf16.gguf", TARGET, is_paired=True),
     "1.7B-Q8_0": Known("1.7B, Q8_0", "target-Q8_0.gguf", is_paired=True),
     "1.7B-Q4_K_M": Known("1.7B, Q4_K_M", "target-Q4_K_M.gguf", is_paired=True),
+    **{
+        f"1.7B-{kind}": Known(f"1.7B, {kind}", f"target-{kind}.gguf", is_paired=True)
+        for kind in ("Q2_K", "Q3_K_M", "IQ3_XXS", "IQ2_M")
+    },
     "3B-Q4_K_M": Known("3B, Q4_K_M", "unpaired-Q4_K_M.gguf"),
     "granite-Q4_K_M": Known("Granite 3.3 2B, Q4_K_M", "granite-Q4_K_M.gguf"),
     "mixture-Q8_0": Known("Granite 3.1 1B-A400M, Q8_0", "mixture-Q8_0.gguf"),

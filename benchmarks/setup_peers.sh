@@ -18,7 +18,8 @@ fi
 if [[ ! -x llama.cpp/build/bin/llama-server ]]; then
   cmake -S llama.cpp -B llama.cpp/build -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF \
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_UI=OFF
-  cmake --build llama.cpp/build --parallel "$(nproc)" --target llama-server llama-quantize llama-perplexity
+  cmake --build llama.cpp/build --parallel "$(nproc)" \
+    --target llama-server llama-quantize llama-imatrix llama-perplexity
 fi
 
 convert() {
@@ -29,7 +30,15 @@ convert HuggingFaceTB/SmolLM3-3B unpaired-bf16.gguf bf16
 convert ibm-granite/granite-3.3-2b-instruct granite-bf16.gguf bf16
 convert ibm-granite/granite-3.1-1b-a400m-instruct mixture-Q8_0.gguf q8_0
 convert HuggingFaceTB/SmolLM2-135M-Instruct draft-Q8_0.gguf q8_0
-for file in target-Q8_0.gguf {target,unpaired,granite}-Q4_K_M.gguf; do
+for file in target-{Q8_0,Q3_K_M,Q2_K}.gguf {target,unpaired,granite}-Q4_K_M.gguf; do
   kind=${file#*-}
   [[ -e $file ]] || llama.cpp/build/bin/llama-quantize "${file%-*}-bf16.gguf" "$file" "${kind%.gguf}"
+done
+
+# The codebook types need an importance matrix, from any text but that which perplexity is taken on.
+[[ -e target.imatrix.gguf ]] || llama.cpp/build/bin/llama-imatrix -m target-Q8_0.gguf \
+  -f llama.cpp/README.md -c 256 --chunks 8 --no-ppl -o target.imatrix.gguf
+for kind in IQ3_XXS IQ2_M; do
+  [[ -e target-$kind.gguf ]] || llama.cpp/build/bin/llama-quantize --imatrix target.imatrix.gguf \
+    target-bf16.gguf "target-$kind.gguf" "$kind"
 done
