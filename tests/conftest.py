@@ -1,9 +1,11 @@
 import io
+import shutil
 import socket
 import sys
 import threading
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from foretell.server.settings import Settings
 from foretell.settings.spec import EngineConfig, ModelSpec
 
 import fakes
+import hubs
 import tiny
 
 pytest_plugins = ["published"]
@@ -114,6 +117,13 @@ def start(target, draft):
             return SimpleNamespace(url=url, client=stack.enter_context(client), model=loaded)
 
         yield serve
+
+
+@pytest.fixture
+def hub(target, tmp_path, monkeypatch):
+    """It serves a copy of `target` as every repository."""
+    folder = Path(shutil.copytree(target, tmp_path / "repository"))
+    yield from hubs.serve(folder, tmp_path / "home", monkeypatch)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 import foretell
 from foretell import DraftModel, ForetellError, Lookup
 from foretell.backends.native.model import NativeModel
+from foretell.runtime.siblings import Candidate
 from foretell.runtime.sources import Source
 
 import tiny
@@ -196,7 +197,8 @@ def test_a_draft_with_another_tokenizer_of_equal_size(llm, reference, tmp_path, 
 
 def test_auto_takes_the_first_draft_that_can_be_had(target, draft, tmp_path, monkeypatch, caplog):
     def choice(*names):
-        monkeypatch.setattr(Source, "draft_candidates", lambda _: [(name, 1e6) for name in names])
+        models = [Candidate(name, 1e6) for name in names]
+        monkeypatch.setattr(Source, "draft_candidates", lambda _: models)
         return foretell.load(target).draft
 
     assert foretell.load(target).draft == "lookup"

@@ -1,9 +1,9 @@
 import json
 import shutil
 import tracemalloc
-from types import SimpleNamespace
 
 import gguf
+import handmade
 import huggingface_hub
 import numpy as np
 import pytest
@@ -90,6 +90,14 @@ def test_gemmas_norms_get_their_1_once(tmp_path):
     assert_agrees(tmp_path / "m.gguf", built)
 
 
+def test_a_dense_granite_4_has_no_shared_expert(tmp_path):
+    """The converter gives it the length of one all the same."""
+    keys = {"expert_count": 0, "expert_used_count": 0, "expert_shared_feed_forward_length": 64}
+    four = handmade.write(tmp_path / "4.gguf", architecture="granite", own=keys)
+    three = handmade.write(tmp_path / "3.gguf", architecture="granite")
+    assert handmade.logprobs(four) == handmade.logprobs(three)
+
+
 def test_the_files_end_tokens_and_sampling_settings(reference, llm, tmp_path):
     tokens = llm.generate("a", max_tokens=9).tokens
     metadata = {
@@ -103,14 +111,8 @@ def test_the_files_end_tokens_and_sampling_settings(reference, llm, tmp_path):
         assert other._model.requests.build("a", {}).sampling.temperature == 0.7
 
 
-def split(built, folder, name="m-Q4_K_M"):
-    folder.mkdir(exist_ok=True, parents=True)
-    ggufs.save(built, folder / f"{name}.gguf", split_max_tensors=15, small_first_shard=True)
-    return sorted(folder.glob(f"{name}-*.gguf"))
-
-
 def test_a_split_file_from_any_part_and_a_missing_part(reference, tmp_path):
-    parts = split(reference, tmp_path)
+    parts = handmade.split(reference, tmp_path)
     assert_agrees(parts[-1], reference)
     with pytest.raises(ForetellError, match="one of 3 parts"):
         foretell.load(shutil.copy(parts[0], tmp_path / "renamed.gguf"))
@@ -119,44 +121,11 @@ def test_a_split_file_from_any_part_and_a_missing_part(reference, tmp_path):
         foretell.load(parts[0])
 
 
-def test_only_the_quantization_asked_for_is_downloaded(reference, file, tmp_path, monkeypatch):
-    parts = [
-        path.relative_to(tmp_path).as_posix() for path in split(reference, tmp_path / "Q4_K_M")
-    ]
-    shutil.copy(file, tmp_path / "m.q8_0.gguf")
-    listing = [
-        *parts,
-        "m.q8_0.gguf",
-        "m-Q4_K_S.gguf",
-        "m-BF16.gguf",
-        "mmproj-m-Q8_0.gguf",
-        "config.json",
-    ]
-    info, fetched = SimpleNamespace(siblings=[SimpleNamespace(rfilename=f) for f in listing]), []
-    repository = tmp_path / "cache/models--owner--m-GGUF"
-
-    def download(name, wanted, revision):
-        fetched.append(wanted)
-        (path := repository / "snapshots/abc" / wanted).parent.mkdir(parents=True, exist_ok=True)
-        (repository / "refs").mkdir(exist_ok=True)
-        (repository / "refs/main").write_text("abc")
-        return shutil.copy(tmp_path / wanted, path)
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    for name in ("owner/m-GGUF", "owner/m-GGUF:Q8_0", "owner/m-GGUF:q4_k_m"):
-        assert_agrees(name, reference)
-    assert fetched == [*parts, "m.q8_0.gguf"]
-    with pytest.raises(ForetellError, match="no F16; it has BF16, Q4_K_M, Q4_K_S, Q8_0"):
-        foretell.load("owner/m-GGUF:F16")
-
-
 def test_ollamas_and_lm_studios_models_are_found(reference, file, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    first = split(reference, tmp_path / ".lmstudio/models/owner/m")[0]
+    first = handmade.split(reference, tmp_path / ".lmstudio/models/owner/m")[0]
     (store / "blobs").mkdir(parents=True)
     for name, tensors in (("seeing/4b", {"v.patch_embd.weight": [1]}), ("small/latest", None)):
         (manifest := store / "manifests/host/library" / name).parent.mkdir(parents=True)

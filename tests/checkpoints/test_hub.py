@@ -1,13 +1,9 @@
 """Against a hub of our own, on loopback."""
 
-import hashlib
-import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import huggingface_hub
@@ -19,84 +15,12 @@ import foretell
 from foretell import ForetellError
 from foretell.checkpoints.hub import RefusedModelError
 from foretell.cli.pull import pull
+from foretell.runtime.siblings import Candidate
 from foretell.runtime.sources import Source
 
 import tiny
 
 NAME = "someone/model"
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves `server.folder` as every repository."""
-
-    def do_GET(self):
-        server, path = self.server, self.path.partition("?")[0]
-        if server.mood == "stalled":
-            server.closing.wait(30)
-            return None
-        if server.mood == "limited":
-            return self.reply(429, b"")
-        if server.status and server.failing in path:
-            return self.reply(server.status, b"")
-        files = {
-            str(file.relative_to(server.folder)): file.read_bytes()
-            for file in server.folder.rglob("*")
-            if file.is_file()
-        }
-        if "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": self.digest(data)}
-                for name, data in files.items()
-            ]
-            return self.reply(200, json.dumps(tree).encode())
-        if path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
-            info = {"id": NAME, "sha": server.commit, "siblings": siblings}
-            return self.reply(200, json.dumps(info).encode())
-        name = path.partition("/resolve/")[2].partition("/")[2]
-        if name not in files:
-            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
-        server.asked.add(name)
-        return self.reply(200, files[name], {"ETag": f'"{self.digest(files[name])}"'})
-
-    do_HEAD = do_GET
-
-    def digest(self, data):
-        return hashlib.sha1(data).hexdigest()
-
-    def reply(self, status, body, headers=()):
-        self.send_response(status)
-        usual = {"Content-Length": len(body), "X-Repo-Commit": self.server.commit}
-        for name, value in (usual | dict(headers)).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def hub(target, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder = Path(shutil.copytree(target, tmp_path / "repository"))
-    server.mood, server.commit, server.asked = "well", "1" * 40, set()
-    server.status, server.failing = None, ""  # the answer to every path that holds this text
-    server.closing = threading.Event()
-    address = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    template = address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
-    monkeypatch.setattr(transformers.utils.hub, "_hf_api", None)  # it keeps the first address
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.closing.set()
-    server.shutdown()
-    server.server_close()
 
 
 def tokens(name):
@@ -137,7 +61,7 @@ def test_what_transformers_cached_loads_without_the_hub(hub, target, monkeypatch
 
 def test_an_automatic_draft_is_announced_and_never_waited_for(hub, target, monkeypatch, caplog):
     caplog.set_level("INFO", "foretell")
-    monkeypatch.setattr(Source, "draft_candidates", lambda _: [(NAME, 1e8)])
+    monkeypatch.setattr(Source, "draft_candidates", lambda _: [Candidate(NAME, 1e8)])
     with monkeypatch.context() as impatient:
         impatient.setattr("foretell.checkpoints.hub._PATIENCE_SECONDS", 0.3)
         hub.mood = "stalled"
@@ -145,11 +69,12 @@ def test_an_automatic_draft_is_announced_and_never_waited_for(hub, target, monke
     assert "Downloading" not in caplog.text
     hub.mood = "well"
     assert foretell.load(target).draft == f"{NAME}+lookup"
-    assert f"Downloading {NAME} (0.2 GB)" in caplog.text
+    size = (hub.folder / "model.safetensors").stat().st_size
+    assert f"Downloading {NAME} ({size / 1e6:.1f} MB) as the draft" in caplog.text
 
 
 def test_pull_fetches_a_model_and_its_draft_for_use_offline(hub, monkeypatch):
-    monkeypatch.setattr(Source, "draft_candidates", lambda _: [("someone/draft", 1e8)])
+    monkeypatch.setattr(Source, "draft_candidates", lambda _: [Candidate("someone/draft", 1e8)])
     pull(NAME)
     hub.mood = "limited"
     assert foretell.load(NAME).draft == "someone/draft+lookup"
@@ -166,7 +91,7 @@ def test_a_rate_limit_with_nothing_cached_is_named(hub):
 def test_a_refusal_at_any_step_is_one_plain_line(hub, command, status, words, failing):
     hub.status, hub.failing = status, failing
     ran = command("pull", NAME)
-    assert (ran.status, ran.err.count("\n")) == (1, 1)
+    assert (ran.status, ran.err.count("\n") - ran.err.count("Downloading")) == (1, 1)
     assert f"the hub {words}" in ran.err
     assert NAME in ran.err
     assert "http" not in ran.err.lower()
@@ -194,7 +119,7 @@ def test_a_hub_that_is_broken_has_not_refused(hub):
 
 
 def test_a_refused_automatic_draft_is_done_without(hub, target, monkeypatch, caplog):
-    monkeypatch.setattr(Source, "draft_candidates", lambda _: [(NAME, 1e8)])
+    monkeypatch.setattr(Source, "draft_candidates", lambda _: [Candidate(NAME, 1e8)])
     hub.status, hub.failing = 404, "/tree/"
     assert foretell.load(target).draft == "lookup"
     assert f"Drafting without {NAME}: the hub does not have {NAME}" in caplog.text

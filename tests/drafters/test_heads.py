@@ -206,7 +206,7 @@ def test_auto_takes_the_models_own_head_if_its_weights_are_there(tmp_path):
     ],
 )
 def test_a_published_head_is_known_by_its_targets_name(name, head):
-    assert [each.name for each in published_head(name)] == [head] * bool(head)
+    assert published_head(name) == [head] * bool(head)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def chosen(shape, vocabulary, eos="<|im_end|>", added=("<tool_call>",), name="my
         ((QWEN_1_5B, QWEN), {"added": ()}, "Qwen/Qwen2-0.5B-Instruct"),
         ((QWEN_1_5B, QWEN), {"name": "a/Coder-tuned"}, "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
         ((QWEN3_1_7B, QWEN), {}, "Qwen/Qwen3-0.6B"),
-        ((LLAMA_3B, LLAMA3), {}, "meta-llama/Llama-3.2-1B-Instruct"),
+        ((LLAMA_3B, LLAMA3), {}, "unsloth/Llama-3.2-1B-Instruct"),
     ],
 )
 def test_a_sibling_comes_before_the_general_draft(arguments, settings, sibling):

@@ -12,7 +12,7 @@ import transformers
 import foretell
 from foretell.architectures.families import describe
 from foretell.backends.native import weights
-from foretell.checkpoints import hub, reference, resolving
+from foretell.checkpoints import reference, resolving
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf.file import TYPES
@@ -140,7 +140,6 @@ def late(target, draft, monkeypatch):
         return load(*arguments)
 
     monkeypatch.setattr(Source, "draft_candidates", lambda _: [Candidate(draft, 1e5)])
-    monkeypatch.setattr(hub, "has_weights", lambda _: True)
     monkeypatch.setattr(Target, "load_draft", slowly)
     monkeypatch.setattr("foretell.runtime.loaded._HEAD_START_SECONDS", 0)
     with Engine(EngineConfig(late_drafts=True)) as engine:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
-from foretell.architectures.families import GGUF_FAMILIES
+from foretell.architectures.gguf_heads import GGUF_ARCHITECTURES
 from foretell.architectures.source import shapes, stacked_shape, unstacked
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.gguf.file import FLOATS, Blocks, Tensor
@@ -46,7 +46,7 @@ class GgufSource:
     def __init__(
         self, checkpoint: GgufCheckpoint, description: Description, parts: list[Part]
     ) -> None:
-        family = GGUF_FAMILIES[checkpoint.architecture]
+        family = GGUF_ARCHITECTURES[checkpoint.architecture]
         self.tied = description.tied
         self._names = {**_NAMES, **family.gguf_names}
         self._names |= {description.head.name: "token_embd"} if self.tied else {}
@@ -109,7 +109,8 @@ class GgufSource:
     def _shapes(self, part: Part) -> dict[str, tuple[int, ...]]:
         """The tensors in which the file stores a part, its weights first."""
         block, name = self._place(str(part.name))
-        if isinstance(part, Linear) and part.expert:
+        is_apart = f"{name}.weight" in self._checkpoint.tensors  # as in the heads of Ollama's files
+        if isinstance(part, Linear) and part.expert and not is_apart:
             paired = f"{block}ffn_gate_up_exps.weight" in self._checkpoint.tensors
             role = "gate_up" if paired and part.expert.role != "down" else part.expert.role
             return {f"{block}ffn_{role}_exps.weight": stacked_shape(part, paired=paired)}

@@ -10,6 +10,7 @@ from foretell.architectures.parts import Parts, UnimplementedError
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.gguf.configs import FULL, SLIDING
+from foretell.checkpoints.gguf.head import GgufHead
 from foretell.checkpoints.heads import HeadCheckpoint
 from foretell.core import checks
 from foretell.core.errors import ForetellError
@@ -17,10 +18,10 @@ from foretell.core.errors import ForetellError
 log = logging.getLogger("foretell")
 
 
-def gemma4_assistant(head: HeadCheckpoint, target: Description) -> Head:
+def gemma4_assistant(head: HeadCheckpoint | GgufHead, target: Description) -> Head:
     """Its layers attend to the keys and values of the target's last layer of the same kind."""
     config = head.config
-    model, width = Parts(config.text_config), config.backbone_hidden_size
+    model, width = Parts(config.get_text_config()), config.backbone_hidden_size
     owners = {
         SLIDING if layer.mixer.window else FULL: index
         for index, layer in enumerate(target.layers)
@@ -51,7 +52,7 @@ def gemma4_assistant(head: HeadCheckpoint, target: Description) -> Head:
     )
 
 
-def eagle3(head: HeadCheckpoint, target: Description) -> Head:
+def eagle3(head: HeadCheckpoint | GgufHead, target: Description) -> Head:
     """In the layout of its authors, where its layer is `midlayer`, or in that of `speculators`."""
     config, settings, count = head.config, head.settings, len(target.layers)
     if config.model_type not in ("llama", "qwen3"):
@@ -94,7 +95,22 @@ def eagle3(head: HeadCheckpoint, target: Description) -> Head:
     )
 
 
-HEAD_FAMILIES = {"eagle3": eagle3, "gemma4_assistant": gemma4_assistant}
+def mtp(head: Checkpoint | GgufCheckpoint, target: Description) -> Head:
+    """A family's own layer for multi-token prediction, in its model's file or in another."""
+    config = text_config(head.config)
+    if not (own_head := FAMILIES[config.model_type].own_head) or not head.has_head:
+        raise ForetellError(f"{head.name} holds no head for multi-token prediction")
+    return own_head(Parts(config), target)
+
+
+HEAD_FAMILIES = {"eagle3": eagle3, "gemma4_assistant": gemma4_assistant, "mtp": mtp}
+
+
+def head_files(checkpoint: GgufCheckpoint) -> list[str]:
+    """The kinds of file beside a model that are implemented as its draft, best first."""
+    family = FAMILIES[checkpoint.config.model_type]
+    has_mtp = family.own_head or family is FAMILIES["gemma4_text"]  # whose assistant is named so
+    return ["mtp", "eagle3"] if has_mtp and not checkpoint.has_head else ["eagle3"]
 
 
 def holds_head(checkpoint: Checkpoint | GgufCheckpoint) -> bool:
@@ -105,11 +121,8 @@ def holds_head(checkpoint: Checkpoint | GgufCheckpoint) -> bool:
 
 def describe_head(checkpoint: Checkpoint | GgufCheckpoint, target: Description, name: str) -> Head:
     """`name` is the target's. `checkpoint` is the head's own, or that of a target with one."""
-    if not isinstance(checkpoint, HeadCheckpoint):
-        config = text_config(checkpoint.config)
-        if not (own_head := FAMILIES[config.model_type].own_head) or not checkpoint.has_head:
-            raise ForetellError(f"{checkpoint.name} holds no head for multi-token prediction")
-        return own_head(Parts(config), target)
+    if not isinstance(checkpoint, HeadCheckpoint | GgufHead):
+        return mtp(checkpoint, target)
     if (kind := checkpoint.kind) not in HEAD_FAMILIES:
         raise ForetellError(f"{checkpoint.name} is a {kind} head, which is not implemented")
     trained_for = checkpoint.target or "another model"
@@ -117,6 +130,8 @@ def describe_head(checkpoint: Checkpoint | GgufCheckpoint, target: Description, 
     has_both = len({bool(mixer.window) for mixer in target.attentions}) == 2
     if kind == "gemma4_assistant" and not has_both:
         raise ForetellError(f"{refusal}: it reads the keys and values of a Gemma 4")
+    if kind == "mtp" and (layers := checkpoint.config.num_hidden_layers) != len(target.layers):
+        raise ForetellError(f"{refusal}: it follows {layers} layers, not {len(target.layers)}")
     try:
         head = HEAD_FAMILIES[kind](checkpoint, target)
     except UnimplementedError as missing:

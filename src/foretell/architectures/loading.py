@@ -4,13 +4,15 @@ import os
 from pathlib import Path
 
 from foretell.architectures.description import Description, Part
-from foretell.architectures.families import GGUF_FAMILIES
+from foretell.architectures.gguf_heads import GGUF_ARCHITECTURES
 from foretell.architectures.gguf_source import GgufSource
 from foretell.architectures.source import SafetensorsSource, WeightSource
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf import ollama, places
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
+from foretell.checkpoints.gguf.contents import Contents
+from foretell.checkpoints.gguf.head import GgufHead, is_head
 from foretell.checkpoints.gguf.ollama import NO_MODELFILE, Modelfile
 
 
@@ -26,8 +28,9 @@ def find_model(
 
 
 def open_gguf(name: str, paths: list[Path], modelfile: Modelfile = NO_MODELFILE) -> GgufCheckpoint:
-    configs = {each: family.gguf_configs[each] for each, family in GGUF_FAMILIES.items()}
-    return GgufCheckpoint(name, paths, configs, modelfile)
+    configs = {each: family.gguf_configs[each] for each, family in GGUF_ARCHITECTURES.items()}
+    contents = Contents.read(name, paths)
+    return (GgufHead if is_head(contents) else GgufCheckpoint)(contents, configs, modelfile)
 
 
 def open_source(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from foretell.core.errors import ForetellError
+from foretell.core.errors import TooLargeError
 
 ROOT = Path("/")
 
@@ -97,7 +97,5 @@ def return_freed_memory() -> None:
 
 def check_memory(name: str, needed: int) -> None:
     if needed > (free := free_memory()):
-        raise ForetellError(
-            f"the weights of {name} need {needed / 1e9:.1f} GB of memory and "
-            f"{free / 1e9:.1f} GB is free; int8 or q4 weights need less"
-        )
+        sizes = f"{needed / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free"
+        raise TooLargeError(f"the weights of {name} need {sizes}", free)

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
+from foretell.checkpoints.gguf.head import GgufHead
 from foretell.checkpoints.names import bare
 from foretell.core.errors import ForetellError
+from foretell.core.sampling import Ids
 
 
 def head_kind(folder: Folder) -> str | None:
@@ -19,9 +23,16 @@ def head_kind(folder: Folder) -> str | None:
     return "eagle3" if is_eagle else None
 
 
-def refuse_head(folder: Folder) -> None:
-    if head_kind(folder):
-        raise ForetellError(f"{folder.name} is a draft head: give it as `draft`, with its model")
+def as_head(model: Any) -> "HeadCheckpoint | GgufHead | None":
+    """`model` is what a name was found to be."""
+    if isinstance(model, Folder) and head_kind(model):
+        return HeadCheckpoint(model)
+    return model if isinstance(model, GgufHead) else None
+
+
+def refuse_head(model: Any) -> None:
+    if isinstance(model, GgufHead) or (isinstance(model, Folder) and head_kind(model)):
+        raise ForetellError(f"{model.name} is a draft head: give it as `draft`, with its model")
 
 
 class HeadCheckpoint(Checkpoint):
@@ -38,3 +49,9 @@ class HeadCheckpoint(Checkpoint):
 
     def holds(self, tensor: str) -> bool:
         return any(bare(name) == tensor for name in self.tensors.shapes)
+
+    def token_ids(self, tensor: str, count: int, *, offsets: bool) -> Ids:
+        """With `offsets`, it stores each less its index."""
+        self.tensors.require(tensor, (count,))
+        tokens = self.tensors.read(tensor, integers=True).astype(np.int64)
+        return tokens + np.arange(count) if offsets else tokens

@@ -1,6 +1,7 @@
 """The Hugging Face hub and its local cache. A cached model never waits long for the hub."""
 
 import glob
+import json
 import logging
 import re
 import threading
@@ -13,10 +14,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import RepoFile, errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from foretell.core.errors import ForetellError, cause_of
+from foretell.core.cache_folder import CacheFolder
+from foretell.core.errors import ForetellError, cause_of, explained
 
 log = logging.getLogger("foretell")
 
@@ -33,6 +35,10 @@ _IS_OFFLINE = ContextVar("is_offline", default=False)
 
 class RefusedModelError(ForetellError):
     """The hub answered, and it lacks the model or keeps it from this user."""
+
+
+class UnreachableHubError(ForetellError):
+    """It gave no usable answer, and so would give none for another model either."""
 
 
 class _Silent(tqdm):
@@ -52,11 +58,10 @@ def offline() -> Iterator[None]:
 
 def snapshot(name: str, revision: str | None) -> Path:
     """A folder of the cache, named for its commit, with the repository's configs and tokenizer."""
-    with suppress(errors.HFValidationError):
-        if _IS_OFFLINE.get() and (cached := cached_snapshot(name, revision)):
-            return cached
+    cached = cached_snapshot(name, revision)
+    if cached and _IS_OFFLINE.get():
+        return cached
     with _reported(name, name, revision):
-        cached = cached_snapshot(name, revision)
         try:
             patience = _PATIENCE_SECONDS if cached and is_loadable(cached) else None
             refreshing = _in_background(lambda: _refresh(name, revision, cached))
@@ -73,16 +78,12 @@ def snapshot(name: str, revision: str | None) -> Path:
             return cached
 
 
-def check_reachable(name: str) -> None:
-    """For a download that is optional, and so must not hold up a cached model."""
-    with _reported(name, name, None):
-        _in_background(lambda: _refresh(name, None, None)).result(_PATIENCE_SECONDS)
-
-
 def cached_snapshot(name: str, revision: str | None = None) -> Path | None:
     """Whatever library filled it, and however few of the repository's files it took."""
     found = (huggingface_hub.try_to_load_from_cache(name, f, revision=revision) for f in _CONFIGS)
-    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+    with suppress(errors.HFValidationError):  # no repository can have that name
+        return next((Path(path).parent for path in found if isinstance(path, str)), None)
+    return None
 
 
 def is_cached(name: str) -> bool:
@@ -90,9 +91,9 @@ def is_cached(name: str) -> bool:
     return path is not None and is_loadable(path)
 
 
-def has_weights(name: str) -> bool:
+def has_weights(name: str, revision: str | None = None) -> bool:
     """In the cache."""
-    path = cached_snapshot(name)
+    path = cached_snapshot(name, revision)
     return path is not None and any(path.glob("*.safetensors"))
 
 
@@ -108,10 +109,31 @@ def download(name: str, file: str, commit: str) -> None:
         huggingface_hub.hf_hub_download(name, file, revision=commit)
 
 
-def list_files(name: str, revision: str | None) -> list[str]:
-    with _reported(name, name, revision):
+def list_files(name: str, revision: str | None, *, patient: bool = True) -> dict[str, int]:
+    """With their sizes. Patience is for a download that cannot be done without."""
+
+    def listed() -> dict[str, int]:
+        # This fails at once. The tree, which mirrors too give with sizes, would be retried aloud.
         info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
-    return [file.rfilename for file in info.siblings or ()]
+        tree = huggingface_hub.list_repo_tree(name, recursive=True, revision=info.sha)
+        return {each.path: each.size for each in tree if isinstance(each, RepoFile)}
+
+    with _reported(name, name, revision):
+        return _in_background(listed).result(_TIMEOUT_SECONDS if patient else _PATIENCE_SECONDS)
+
+
+def files_around(cached: Path) -> dict[str, int]:
+    """`list_files` for the commit of a cached file, or nothing if the hub does not say. A commit
+    never changes, so the hub is asked only once."""
+    with suppress(ForetellError, ValueError):
+        folder, _, commit, *_ = cached.relative_to(_cache()).parts
+        name = _name_of(folder)
+
+        def listed() -> bytes:
+            return json.dumps(list_files(name, commit, patient=False)).encode()
+
+        return dict(json.loads(CacheFolder("configs").remembered("files", (name, commit), listed)))
+    return {}
 
 
 def fetch(name: str, file: str, revision: str | None) -> Path:
@@ -126,15 +148,39 @@ def cached_repositories() -> "frozenset[huggingface_hub.CachedRepoInfo]":
         return frozenset()
 
 
-def cached_files(name: str, pattern: str, revision: str | None = None) -> dict[str, Path]:
-    """By their paths within the repository."""
-    folder = "--".join(["models", *name.split("/")])
-    snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, folder).glob("snapshots/*")
-    files = {
-        path.relative_to(root).as_posix() for root in snapshots for path in root.rglob(pattern)
-    }
-    paths = {f: huggingface_hub.try_to_load_from_cache(name, f, revision=revision) for f in files}
-    return {file: Path(path) for file, path in paths.items() if isinstance(path, str)}
+def cached_names() -> list[str]:
+    """Of the cache's model repositories, without a look inside any."""
+    return sorted(_name_of(folder.name) for folder in _cache().glob("models--*"))
+
+
+def cached_files(name: str, pattern: str, revision: str | None = None) -> list[dict[str, Path]]:
+    """Those of each cached commit, by their paths within the repository, the latest first.
+
+    Fetching one file moves `main` on for them all, so with no revision its earlier commits count.
+    """
+    repository = _cache() / "--".join(["models", *name.split("/")])
+    with explained(f"the cached copy of {name} is damaged"):
+        files = (path for path in repository.glob("refs/**/*") if path.is_file())
+        refs = {f.relative_to(repository / "refs").as_posix(): f.read_text().strip() for f in files}
+    wanted = refs.get(revision or "main", revision)
+    roots = [
+        root
+        for root in repository.glob("snapshots/*")
+        if root.name == wanted or not (revision or root.name in refs.values())
+    ]
+    roots.sort(key=lambda root: (root.name != wanted, -root.stat().st_mtime))
+    return [
+        {path.relative_to(root).as_posix(): path for path in root.rglob(pattern) if path.is_file()}
+        for root in roots
+    ]
+
+
+def _cache() -> Path:
+    return Path(huggingface_hub.constants.HF_HUB_CACHE)
+
+
+def _name_of(folder: str) -> str:
+    return folder.removeprefix("models--").replace("--", "/")
 
 
 def _refresh(name: str, revision: str | None, cached: Path | None) -> tuple[str, list[str]]:
@@ -183,7 +229,7 @@ def _status(error: BaseException | None) -> int | None:
 def _reported(what: str, name: str, revision: str | None) -> Iterator[None]:
     unknown = f"{name!r} is neither a folder nor a hub model that you can read"
     if _IS_OFFLINE.get():
-        raise ForetellError(f"{what} is not on this machine; `foretell pull` downloads it")
+        raise UnreachableHubError(f"{what} is not on this machine; `foretell pull` downloads it")
     try:
         yield
     except errors.GatedRepoError:
@@ -206,9 +252,9 @@ def _reported(what: str, name: str, revision: str | None) -> Iterator[None]:
             case HTTPStatus.TOO_MANY_REQUESTS:
                 cause = f"{_RATE_LIMITED}; wait, or run `hf auth login`"
             case None:
-                cause = cause_of(error)
+                cause = "it is too slow" if isinstance(error, TimeoutError) else cause_of(error)
             case status:
                 cause = f"it answers with the HTTP status {status}"
-        raise ForetellError(
+        raise UnreachableHubError(
             f"{what} is not on disk, has no cached copy and cannot be had from the hub: {cause}"
         ) from None

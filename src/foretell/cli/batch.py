@@ -41,6 +41,7 @@ from foretell.cluster.workers import Answer, answer_on_cluster
 from foretell.core.errors import ForetellError
 from foretell.prompts.files import STANDARD_INPUT, WORKBOOKS, open_prompts
 from foretell.prompts.rows import Row
+from foretell.runtime.sizes import check_download
 from foretell.settings.spec import EngineConfig
 
 _PREFIX_BYTES = 1 << 30
@@ -83,6 +84,8 @@ def batch(
     names = [name.strip() for each in keep or () for name in each.split(",")]
     with open_prompts(prompts, reading.columns(names), reading.format) as rows:
         survey = Survey(rows, check)
+        if not cluster:
+            check_download(spec)  # the fingerprint fetches a GGUF file
         settings = deciding(by_content(spec), prompting.system, prompting.raw, options)
         stamps = [
             Stamp(2, fingerprint(survey.read(), *settings, WHOLE_ROWS, *_modelfile(spec.model)))

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from foretell.cli.terminal import note, print_table, size_of
+from foretell.cli.terminal import note, print_table
 from foretell.core.cache_folder import CacheFolder
+from foretell.core.checks import size_of
 from foretell.core.errors import ForetellError
 
 

@@ -35,6 +35,7 @@ from foretell.runtime.downloads import fetch
 from foretell.runtime.loaded import LoadedModel
 from foretell.runtime.sources import Source
 from foretell.settings.options import Options, for_any_prompt
+from foretell.settings.spec import ModelSpec
 from foretell.text.tokenizer import Message, Prompt
 
 _HELP = """\
@@ -211,7 +212,7 @@ class Session:
             note("\n".join([f"This is {self.model.name}. On this machine:", *names]))
             return
         name, last = completed(name.strip("'\"")), self.model.target.spec.model
-        fetch(Source.find(name))
+        fetch(Source.of(ModelSpec(name)))
         self.close()
         del self.model
         try:

@@ -72,8 +72,8 @@ class DraftFlags:
 
         def parts(name: str) -> list[Any]:
             if name == "auto" and given:  # then it is only the drafters that the flags are for
-                heads = model.keys() <= {"gamma", "confidence", "weights"}
-                sibling = automatic_draft(spec, heads=heads) if model else None
+                native = model.keys() <= {"gamma", "confidence", "weights"}
+                sibling = automatic_draft(spec, native=native) if model else None
                 return (parts(sibling) if sibling else []) + (parts("lookup") if lookup else [])
             if name == "lookup":
                 return [Lookup(**lookup)]

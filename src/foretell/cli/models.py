@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 from foretell.architectures.families import FAMILIES, MULTIMODAL
 from foretell.cli.flags import JsonFlag
-from foretell.cli.terminal import print_table, size_of
+from foretell.cli.terminal import print_table
+from foretell.core.checks import size_of
 from foretell.runtime.catalog import cached_models
 
 

@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Option, confirm
 
 from foretell.checkpoints.removal import Removal
-from foretell.cli.terminal import note, size_of, visible
+from foretell.cli.terminal import note, visible
+from foretell.core.checks import size_of
 from foretell.core.errors import ForetellError
 from foretell.runtime.catalog import complete, stored_models
 

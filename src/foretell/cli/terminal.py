@@ -45,10 +45,6 @@ def figure(value: float | None, form: str, unit: str = "") -> str:
     return "-" if value is None else format(value, form) + unit
 
 
-def size_of(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
-
-
 def summary(stats: Stats) -> str:
     return (
         f"{stats.new_tokens} tokens, {figure(stats.tokens_per_second, '.1f')} tokens/s, "

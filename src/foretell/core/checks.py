@@ -43,6 +43,11 @@ def size(name: str, value: object) -> int:
     return int(count)
 
 
+def size_of(count: float) -> str:
+    """Bytes as text, which `size` reads back."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
 def texts(name: str, value: object) -> tuple[str, ...]:
     """None, one string or several."""
     values = [value] if isinstance(value, str) else value or []

@@ -12,6 +12,14 @@ class UnsupportedModelError(ForetellError):
     """A sound model that this back end cannot run; another may."""
 
 
+class TooLargeError(ForetellError):
+    """A model whose weights do not fit in memory."""
+
+    def __init__(self, message: str, free: int = 0) -> None:
+        super().__init__(message)
+        self.free = free  # bytes
+
+
 class ContextLengthError(ForetellError):
     """A prompt that is too long for the model."""
 

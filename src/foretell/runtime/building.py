@@ -14,11 +14,11 @@ from foretell.backends.machine import return_freed_memory
 from foretell.backends.native.head import NativeHead
 from foretell.backends.native.model import NativeModel, Processor, new_processor
 from foretell.checkpoints.checkpoint import Checkpoint
-from foretell.checkpoints.folder import Folder
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
-from foretell.checkpoints.heads import HeadCheckpoint, head_kind
-from foretell.core.errors import ForetellError, UnsupportedModelError
-from foretell.runtime.sources import Source, find_adapter, locate, log
+from foretell.checkpoints.heads import as_head
+from foretell.core.errors import ForetellError, TooLargeError, UnsupportedModelError
+from foretell.runtime.sizes import with_advice
+from foretell.runtime.sources import FEW_BITS, Source, find_adapter, locate, log
 from foretell.settings.drafts import OWN_HEAD, QUANTIZED, DraftModel
 from foretell.settings.spec import ModelSpec
 
@@ -54,12 +54,16 @@ class Target:
     @staticmethod
     def load(spec: ModelSpec, pool: ThreadPool | None = None) -> "Target":
         source, pool = Source.of(spec), pool or ThreadPool()
-        return Target(spec, source, _build(spec, source, pool, compiled=bool(spec.compile)), pool)
+        try:
+            model = _build(spec, source, pool, compiled=bool(spec.compile))
+        except TooLargeError as error:
+            raise with_advice(error, source.origin) from None
+        return Target(spec, source, model, pool)
 
     def load_draft(self, draft: DraftModel) -> tuple["Built | NativeHead", Source]:
         draft = locate(draft, self.source.name)
-        if draft.model == OWN_HEAD or (isinstance(draft.model, Folder) and head_kind(draft.model)):
-            return self._load_head(draft), self.source
+        if head := self.source.origin if draft.model == OWN_HEAD else as_head(draft.model):
+            return self._load_head(draft, head), self.source
         layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
         adapter = find_adapter(draft.adapter)
         is_unplaced = draft.backend == draft.device == "auto"
@@ -75,7 +79,7 @@ class Target:
         format, compiled = self._draft_format(draft, source.origin), bool(self.spec.compile)
         return _build(spec, source, self.pool, layers, format, compiled=compiled), source
 
-    def _load_head(self, draft: DraftModel) -> NativeHead:
+    def _load_head(self, draft: DraftModel, origin: Any) -> NativeHead:
         placed = draft.backend == "torch" or draft.device not in ("auto", "cpu")
         if placed or not isinstance(self.model, NativeModel):
             raise ForetellError(f"{draft.name} is a trained head, which needs the native back end")
@@ -83,7 +87,6 @@ class Target:
             raise ForetellError(
                 f"{draft.name} is a trained head, with no adapter or layers to skip"
             )
-        origin = self.source.origin if draft.model == OWN_HEAD else HeadCheckpoint(draft.model)
         return NativeHead(origin, self.model, self._draft_format(draft, origin))
 
     def _draft_format(self, draft: DraftModel, origin: Any) -> str | None:
@@ -91,7 +94,7 @@ class Target:
         file is kept as it is."""
         if draft.weights or (isinstance(origin, GgufCheckpoint) and origin.is_quantized):
             return draft.weights
-        is_narrow = isinstance(self.model, NativeModel) and self.model.weights.bits < 7
+        is_narrow = isinstance(self.model, NativeModel) and self.model.weights.bits < FEW_BITS
         return "q4" if is_narrow else "int8"
 
 

@@ -5,24 +5,28 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foretell.architectures.families import HEADS, describe
 from foretell.architectures.loading import open_gguf
 from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
-from foretell.checkpoints.gguf import ollama, places
+from foretell.checkpoints.gguf import file_names, lm_studio, ollama, places
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
+from foretell.checkpoints.heads import refuse_head
 from foretell.checkpoints.tensors import stamp
 from foretell.core.cache_folder import CacheFolder
 from foretell.core.errors import ForetellError
 from foretell.runtime.building import has_torch, is_native
+from foretell.runtime.candidates import Candidates
 from foretell.runtime.downloads import fetch
+from foretell.runtime.siblings import Candidate
 from foretell.runtime.sources import Source
+from foretell.settings.spec import ModelSpec
 
 # The hub's ids that have no owner. Each means that model, even where it is part of another's name.
 _OWNERLESS = re.compile(r"(distil)?gpt2(-\w+)?")
@@ -63,7 +67,7 @@ def cached_models() -> list[CachedModel]:
 
 def entry_for(name: str) -> CachedModel:
     """For any model that `load` takes. It is downloaded if need be."""
-    fetch(source := Source.find(name))
+    fetch(source := Source.of(ModelSpec(name)))
     if isinstance(model := source.origin, GgufCheckpoint):
         stored = Stored(name, model.paths)
     else:
@@ -92,31 +96,32 @@ def complete(name: str) -> str:
 
 
 def stored_models() -> Iterator[Stored]:
-    repositories = hub.cached_repositories()
-    for name in sorted(each.repo_id for each in repositories if each.repo_type == "model"):
+    for name in hub.cached_names():
         path = hub.cached_snapshot(name)
         if path and hub.is_loadable(path):
             yield Stored(name, sorted(path.glob("*.safetensors")), Folder(name, path, path.name))
-        files = hub.cached_files(name, "*.gguf")
-        for file in sorted(files.keys() & places.models_among(files)):
-            yield _gguf(f"{name}:{places.quantization_of(file)}", files[file])
-    yield from (_gguf(str(path), path) for path in places.lm_studio_models())
+        files = places.cached_models(name)
+        for file in file_names.models_among(files):
+            yield Stored(f"{name}:{file_names.label_of(file, files)}", files[file])
+    yield from (_gguf(str(path), path) for path in lm_studio.models())
     for name in ollama.names():
         with suppress(ForetellError):
             yield _gguf(name, ollama.find(name).file)
 
 
 def _gguf(name: str, first: Path) -> Stored:
-    return Stored(name, [first.with_name(file) for file in places.parts_of(first.name)])
+    return Stored(name, [first.with_name(file) for file in file_names.parts_of(first.name)])
 
 
 def _remembered(stored: Stored) -> CachedModel | None:
-    """Finding a model's draft takes its tokenizer, which would be a second for each in the list."""
+    """A model's siblings follow from its tokenizer, which takes a second to read."""
     files = sorted(stored.folder.path.iterdir()) if stored.folder else stored.weights
     key = (stored.name, [stamp(file) for file in files if file.exists()], has_torch(), _code())
     folder = CacheFolder("configs")
     answer = folder.remembered("listed", key, lambda: json.dumps(_fields(stored)).encode())
-    return CachedModel(**fields) if (fields := json.loads(answer)) else None
+    if not (fields := json.loads(answer)):
+        return None
+    return CachedModel(**fields | {"draft": _draft(fields["draft"]) if fields["draft"] else "-"})
 
 
 @cache
@@ -126,27 +131,32 @@ def _code() -> str:
 
 
 def _fields(stored: Stored) -> dict[str, object] | None:
+    """Those of a CachedModel, but with its Candidates for a draft."""
     name, size = stored.name, sum(path.stat().st_size for path in stored.weights if path.exists())
     try:
         model = Checkpoint(stored.folder) if stored.folder else open_gguf(name, [*stored.weights])
+        refuse_head(model)
         if isinstance(model, Checkpoint) and not _writes_text(model):
             return None
         runs_natively = isinstance(model, GgufCheckpoint) or is_native(model)
         backend = "native" if runs_natively else "torch" if has_torch() else "torch (not installed)"
         context = describe(model).context if runs_natively else None
-        family, draft = model.config.model_type, _draft(stored.folder or model)
-        return asdict(CachedModel(name, family, size, backend, draft, context))
-    except ForetellError as error:  # in a folder: an adapter, or a model that needs remote code
-        return (
-            None if stored.folder else asdict(CachedModel(name, "-", size, f"none: {error}", "-"))
-        )
+        is_whole = not isinstance(model, Checkpoint) or model.is_downloaded
+        drafts = Source.find(stored.folder or model).candidates(native=runs_natively and is_whole)
+        own = {"family": model.config.model_type, "draft": asdict(drafts), "context": context}
+    except ForetellError as error:
+        if stored.folder:  # an adapter, or a model that needs remote code
+            return None
+        backend, own = f"none: {error}", {"family": "-", "draft": None}
+    return {"name": name, "bytes": size, "backend": backend, **own}
 
 
-def _draft(model: object) -> str:
-    source = Source.find(model)
-    is_whole = not isinstance(source.origin, Checkpoint) or source.origin.is_downloaded
-    drafts = [each.name for each in source.candidates(heads=is_whole)]
-    return "+".join([*drafts[:1], "lookup"])
+def _draft(fields: dict[str, Any]) -> str:
+    """It is not remembered, since it depends on what else is on this machine."""
+    models = [Candidate(*each) for each in fields["models"]]
+    candidates = replace(Candidates(**fields), models=models)
+    with hub.offline():
+        return "+".join([*candidates.names[:1], "lookup"])
 
 
 def _writes_text(checkpoint: Checkpoint) -> bool:

@@ -1,39 +1,46 @@
 """Fetching models without loading them, and the draft that "auto" settles on."""
 
-import os
+import logging
 from collections.abc import Callable
 
-from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
-from foretell.checkpoints.folder import Folder
-from foretell.checkpoints.heads import HeadCheckpoint, head_kind
+from foretell.checkpoints.heads import as_head
+from foretell.checkpoints.hub import UnreachableHubError
 from foretell.core.errors import ForetellError
 from foretell.runtime.building import is_native
+from foretell.runtime.candidates import Candidates
+from foretell.runtime.sizes import Download, is_on_machine
 from foretell.runtime.sources import Source, locate, log
 from foretell.settings.drafts import OWN_HEAD, DraftModel
 from foretell.settings.spec import ModelSpec
 
 
-def choose_draft(source: Source, use: Callable[[str], object], *, heads: bool) -> str | None:
-    """The best for which `use` succeeds. A hub that does not answer is not waited for."""
-    for name, parameters in source.candidates(heads=heads):
+def choose_draft(candidates: Candidates, use: Callable[[str], object]) -> str | None:
+    """The best for which `use` succeeds. Only the first failure gets a line, and a hub that has
+    not answered once is not asked again."""
+    can_download, level = True, logging.WARNING
+    for name in candidates.names:
+        if not can_download and not is_on_machine(name):
+            continue
         try:
-            if name != OWN_HEAD and not os.path.isdir(name) and not hub.has_weights(name):
-                hub.check_reachable(name)
-                log.info("Downloading %s (%.1f GB) as the draft", name, 2 * parameters / 1e9)
+            if download := Download.of(name, patient=False):
+                download.announce(" as the draft")
             use(name)
         except ForetellError as error:
-            log.warning("Drafting without %s: %s", name, error)
+            log.log(level, "Drafting without %s: %s", name, error)
+            can_download &= not isinstance(error, UnreachableHubError)
+            level = logging.DEBUG
         else:
             return name
     return None
 
 
-def automatic_draft(spec: ModelSpec, *, heads: bool = False) -> str | None:
-    """What "auto" would choose, for a target that is not loaded yet."""
+def automatic_draft(spec: ModelSpec, *, native: bool = False) -> str | None:
+    """What "auto" would choose, for a target that is not loaded yet. With `native`, it may be a
+    head or a GGUF file if the target allows."""
     source = Source.of(spec)
-    heads = heads and spec.backend != "torch" and is_native(source.origin)
-    return choose_draft(source, lambda name: fetch_draft(name, spec.model), heads=heads)
+    native = native and spec.backend != "torch" and is_native(source.origin)
+    return choose_draft(source.candidates(native=native), lambda n: fetch_draft(n, spec.model))
 
 
 def fetch(source: Source) -> None:
@@ -44,7 +51,7 @@ def fetch(source: Source) -> None:
 
 def fetch_draft(name: str, target: str) -> None:
     draft = locate(DraftModel(name), target)
-    if isinstance(draft.model, Folder) and head_kind(draft.model):
-        _ = HeadCheckpoint(draft.model).tensors
+    if head := as_head(draft.model):
+        _ = head.tensors
     elif draft.model not in ("self", OWN_HEAD):
         fetch(Source.find(draft.model, adapter=draft.adapter))

@@ -8,7 +8,6 @@ from typing import Any
 
 from foretell.backends.native.head import NativeHead
 from foretell.backends.native.logits import NativeLogits
-from foretell.checkpoints import hub
 from foretell.core.budget import Budget
 from foretell.core.disk_prefixes import DiskPrefixes
 from foretell.core.prefixes import PrefixCache
@@ -22,7 +21,9 @@ from foretell.drafters.model import LoadedDraft, ModelDrafter
 from foretell.drafters.prediction import PredictionDrafter
 from foretell.drafters.translation import Translated, Translation
 from foretell.runtime.building import Target
+from foretell.runtime.candidates import Candidates
 from foretell.runtime.downloads import choose_draft
+from foretell.runtime.sizes import is_on_machine
 from foretell.runtime.sources import Source
 from foretell.settings.drafts import Draft, DraftModel, Lookup, parts_of
 from foretell.text.vocabulary import Vocabulary
@@ -63,10 +64,9 @@ class DrafterRegistry:
     def cached_candidate(self) -> str | None:
         """What "auto" would choose, if that needs no download and is no trained head, which would
         miss the hidden states of a prompt that was read without it."""
-        source = self._target.source
-        first = source.candidates(heads=self._target.model.backend == "native")[:1]
-        is_model = first and first == source.draft_candidates()[:1]
-        return first[0].name if is_model and hub.has_weights(first[0].name) else None
+        if self._candidates.heads:
+            return None
+        return next(filter(is_on_machine, self._candidates.names[:1]), None)
 
     def drafters(self, parts: Parts) -> Drafters:
         for part in parts:
@@ -104,6 +104,10 @@ class DrafterRegistry:
                 drafter.forget()
 
     @cached_property
+    def _candidates(self) -> Candidates:
+        return self._target.source.candidates(native=self._target.model.backend == "native")
+
+    @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._target.source.tokenizer)
 
@@ -136,10 +140,6 @@ class DrafterRegistry:
         if self._auto is None:
             with self._loading:
                 if self._auto is None:
-                    chosen = choose_draft(
-                        self._target.source,
-                        lambda name: self.loaded(DraftModel(name)),
-                        heads=self._target.model.backend == "native",
-                    )
+                    chosen = choose_draft(self._candidates, lambda n: self.loaded(DraftModel(n)))
                     self._auto = (DraftModel(chosen), Lookup()) if chosen else (Lookup(),)
         return self._auto

@@ -8,8 +8,12 @@ from foretell.text.tokenizer import Tokenizer
 
 
 class Candidate(NamedTuple):
+    """Its repositories need no sign-in."""
+
     name: str
     parameters: float
+    gguf: str | None = None  # a repository with its Q4_K_M and its Q8_0
+    ollama: str | None = None  # its name there
 
 
 class _Sibling(NamedTuple):
@@ -17,30 +21,53 @@ class _Sibling(NamedTuple):
 
     model_types: tuple[str, ...]
     vocabulary: int  # tokens, without the added ones
-    parameters: float
     base: str
-    instruct: str
+    instruct: Candidate
     marker: str | None = None  # an added token that tells this generation from the one before
+    word: str = ""  # in the target's name, where nothing else tells it from the others
 
 
+def _instruct(name: str, parameters: float, ollama: str, gguf_owner: str = "unsloth") -> Candidate:
+    return Candidate(name, parameters, f"{gguf_owner}/{PurePath(name).name}-GGUF", ollama)
+
+
+GENERAL = _instruct("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6, "smollm2:135m")  # for any model
+# Meta's and Google's own repositories are gated, so those two come from Unsloth's copies.
 _SIBLINGS = (
-    _Sibling(("llama",), 49_152, 135e6, "HuggingFaceTB/SmolLM2-135M", "{}-Instruct"),
-    _Sibling(("llama",), 128_000, 1.24e9, "meta-llama/Llama-3.2-1B", "{}-Instruct"),
-    _Sibling(("qwen2",), 151_643, 494e6, "Qwen/Qwen2.5-0.5B", "{}-Instruct", "<tool_call>"),
-    _Sibling(("qwen2",), 151_643, 494e6, "Qwen/Qwen2-0.5B", "{}-Instruct"),
-    _Sibling(("qwen3", "qwen3_moe"), 151_643, 596e6, "Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-0.6B"),
+    _Sibling(("llama",), 49_152, "HuggingFaceTB/SmolLM2-135M", GENERAL),
     _Sibling(
-        ("qwen3_5_text", "qwen3_5_moe_text"),
-        248_044,
-        752e6,
-        "Qwen/Qwen3.5-0.8B-Base",
-        "Qwen/Qwen3.5-0.8B",
+        ("llama",), 128_000, "unsloth/Llama-3.2-1B",
+        _instruct("unsloth/Llama-3.2-1B-Instruct", 1.24e9, "llama3.2:1b"),
     ),
-    _Sibling(("gemma3_text",), 262_144, 268e6, "google/gemma-3-270m", "{}-it"),
-    _Sibling(("gpt2",), 50_257, 82e6, "distilbert/distilgpt2", "{}"),
-)
+    _Sibling(
+        ("qwen2",), 151_643, "Qwen/Qwen2.5-Coder-0.5B",
+        _instruct("Qwen/Qwen2.5-Coder-0.5B-Instruct", 494e6, "qwen2.5-coder:0.5b", "Qwen"),
+        marker="<tool_call>", word="coder",
+    ),
+    _Sibling(
+        ("qwen2",), 151_643, "Qwen/Qwen2.5-0.5B",
+        _instruct("Qwen/Qwen2.5-0.5B-Instruct", 494e6, "qwen2.5:0.5b", "Qwen"),
+        marker="<tool_call>",
+    ),
+    _Sibling(
+        ("qwen2",), 151_643, "Qwen/Qwen2-0.5B",
+        _instruct("Qwen/Qwen2-0.5B-Instruct", 494e6, "qwen2:0.5b", "Qwen"),
+    ),
+    _Sibling(
+        ("qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text"), 151_643,
+        "Qwen/Qwen3-0.6B-Base", _instruct("Qwen/Qwen3-0.6B", 596e6, "qwen3:0.6b"),
+    ),
+    _Sibling(
+        ("qwen3_5_text", "qwen3_5_moe_text"), 248_044, "Qwen/Qwen3.5-0.8B-Base",
+        _instruct("Qwen/Qwen3.5-0.8B", 752e6, "qwen3.5:0.8b"),
+    ),
+    _Sibling(
+        ("gemma3_text",), 262_144, "unsloth/gemma-3-270m",
+        _instruct("unsloth/gemma-3-270m-it", 268e6, "gemma3:270m"),
+    ),
+    _Sibling(("gpt2",), 50_257, "distilbert/distilgpt2", Candidate("distilbert/distilgpt2", 82e6)),
+)  # fmt: skip
 _MOST_ADDED = 256
-GENERAL = Candidate("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6)  # for any tokenizer
 
 # The largest share of the target's parameters at which a draft in int8 can still pay. The general
 # one is right less often.
@@ -48,28 +75,23 @@ _LARGEST_SIBLING, _LARGEST_GENERAL = 0.42, 0.14
 
 
 # A head reads one model's hidden states, so it is known by that model's name, not by its family.
-_ASSISTED = {
-    "gemma-4-E2B-it": 80e6,
-    "gemma-4-E4B-it": 80e6,
-    "gemma-4-26B-A4B-it": 420e6,
-    "gemma-4-31B-it": 470e6,
-}
-_WITH_EAGLE = {"Llama-3.1-8B-Instruct": 950e6, "Qwen3-8B": 1e9, "Qwen3-30B-A3B": 520e6}
+_ASSISTED = ("gemma-4-E2B-it", "gemma-4-E4B-it", "gemma-4-26B-A4B-it", "gemma-4-31B-it")
+_WITH_EAGLE = ("Llama-3.1-8B-Instruct", "Qwen3-8B", "Qwen3-30B-A3B")
 _HEADS = {
-    **{name: Candidate(f"google/{name}-assistant", size) for name, size in _ASSISTED.items()},
-    **{
-        name: Candidate(f"RedHatAI/{name}-speculator.eagle3", size)
-        for name, size in _WITH_EAGLE.items()
-    },
+    **{name: f"google/{name}-assistant" for name in _ASSISTED},
+    **{name: f"RedHatAI/{name}-speculator.eagle3" for name in _WITH_EAGLE},
 }
 _PACKAGING = r"(-GGUF)?([-.:](UD-)?(I?Q\d\w*|B?F16|F32))?(-\d+-of-\d+)?(\.gguf)?"
 
 
-def published_head(name: str) -> list[Candidate]:
-    """For the model itself or a GGUF file of it, but not for a fine-tune."""
-    last = PurePath(name).name
-    patterns = {rf"(\w+[-_])?{re.escape(own)}{_PACKAGING}": head for own, head in _HEADS.items()}
-    return [head for each, head in patterns.items() if re.fullmatch(each, last, re.IGNORECASE)]
+def is_copy(name: str, model: str) -> bool:
+    """Whether a repository or file is that model or a GGUF file of it, and not a fine-tune."""
+    pattern = rf"(\w+[-_])?{re.escape(model)}{_PACKAGING}"
+    return bool(re.fullmatch(pattern, PurePath(name).name, re.IGNORECASE))
+
+
+def published_head(name: str) -> list[str]:
+    return [head for model, head in _HEADS.items() if is_copy(name, model)]
 
 
 def candidates(name: str, config: Any, tokenizer: Tokenizer) -> list[Candidate]:
@@ -91,12 +113,11 @@ def _sibling(name: str, config: Any, tokenizer: Tokenizer) -> Candidate | None:
             continue
         if each.marker and each.marker not in inner.get_added_vocab():
             continue
+        if each.word not in name.lower():
+            continue
         # Qwen's base models have a chat template too, but end their text with another token.
         chats = tokenizer.has_chat_template and inner.eos_token != "<|endoftext|>"
-        chosen = each.instruct.format(each.base) if chats else each.base
-        if "coder" in name.lower():  # nothing but the name tells these from the others
-            chosen = chosen.replace("Qwen2.5-", "Qwen2.5-Coder-")
-        return Candidate(chosen, each.parameters)
+        return each.instruct if chats else Candidate(each.base, each.instruct.parameters)
     return None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from foretell.architectures.head_families import holds_head
+from foretell.architectures.head_families import head_files, holds_head
 from foretell.architectures.loading import find_model
 from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
@@ -18,8 +18,10 @@ from foretell.checkpoints.gguf.tokens import Tokens
 from foretell.checkpoints.heads import refuse_head
 from foretell.core import checks
 from foretell.core.errors import ForetellError
+from foretell.runtime.candidates import Candidates
 from foretell.runtime.defaults import Defaults
-from foretell.runtime.siblings import Candidate, candidates, published_head
+from foretell.runtime.siblings import Candidate, candidates
+from foretell.runtime.sizes import check_download
 from foretell.settings.drafts import (
     OWN_HEAD,
     DraftModel,
@@ -32,6 +34,8 @@ from foretell.text.templates import read_template
 from foretell.text.tokenizer import Tokenizer
 
 log = logging.getLogger("foretell")
+
+FEW_BITS = 7  # a target with fewer for each weight has short passes, and so gets a 4-bit draft
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Source:
     @staticmethod
     def of(spec: ModelSpec) -> "Source":
         template = spec.chat_template and read_template(spec.chat_template)
+        check_download(spec)
         source = Source.find(spec.model, spec.tokenizer, spec.revision, spec.adapter)
         if not template:
             return source
@@ -68,8 +73,7 @@ class Source:
             model = find_model(model, revision)
         name, found = name_of(model), find_adapter(adapter)
         if isinstance(model, Folder | GgufCheckpoint):
-            if isinstance(model, Folder):
-                refuse_head(model)
+            refuse_head(model)
             checkpoint = Checkpoint(model) if isinstance(model, Folder) else model
             tuned = found.folder if found else None
             tokenizer = tokenizer or Tokenizer.load(checkpoint, tuned)
@@ -86,10 +90,19 @@ class Source:
     def draft_candidates(self) -> list[Candidate]:
         return candidates(self.name, self.origin.config, self.tokenizer)
 
-    def candidates(self, *, heads: bool) -> list[Candidate]:
-        """Trained heads come before any draft model. They need the native back end."""
-        own = [Candidate(OWN_HEAD, 0)] if heads and holds_head(self.origin) else []
-        return [*own, *(published_head(self.name) if heads else ()), *self.draft_candidates()]
+    def candidates(self, *, native: bool) -> Candidates:
+        """The drafts for "auto". `native` says whether the target runs on that back end."""
+        model = self.origin
+        own_heads = [OWN_HEAD] if native and holds_head(model) else []
+        found = Candidates(self.name, native, self.draft_candidates(), own_heads)
+        if not isinstance(model, GgufCheckpoint):
+            return found
+        return replace(
+            found,
+            file=str(model.paths[0]),
+            head_files=head_files(model),
+            quantization="Q4_K_M" if model.bits < FEW_BITS else "Q8_0",
+        )
 
     def defaults(self) -> Defaults:
         """Only what the authors of the model and of its adapter set."""

@@ -22,7 +22,8 @@ def granite(model: Parts) -> Description:
 
 
 def _config(fields: Fields) -> Config:
-    if fields.get("expert_shared_feed_forward_length"):
+    # A dense Granite 4 has this length too, for the one feed-forward block that it calls shared.
+    if fields.get("expert_count") and fields.get("expert_shared_feed_forward_length"):
         raise ForetellError("Granite's shared experts are not implemented")
     if not fields.get("rope.scaling.finetuned", True):  # which is what llama.cpp takes it to mean
         raise ForetellError("Granite without RoPE is not implemented for GGUF")

@@ -18,6 +18,8 @@ from foretell.backends.native.model import NativeModel, shortlist_of
 from foretell.backends.native.weights import Weights
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
+from foretell.checkpoints.gguf.head import GgufHead
+from foretell.checkpoints.heads import HeadCheckpoint
 from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Logits, Step
 from foretell.core.sampling import Floats, Ids
@@ -126,11 +128,9 @@ class NativeHead:
     def _token_map(self, checkpoint: Checkpoint | GgufCheckpoint) -> Ids | None:
         head, outputs = self._head, self._head.body.head.outputs
         name = head.token_offsets or head.cluster_tokens
-        if not name or not isinstance(checkpoint, Checkpoint):
+        if not name or not isinstance(checkpoint, HeadCheckpoint | GgufHead):
             return None
-        checkpoint.tensors.require(name, (outputs,))
-        tokens = checkpoint.tensors.read(name, integers=True).astype(np.int64)
-        tokens += np.arange(outputs) if head.token_offsets else 0
+        tokens = checkpoint.token_ids(name, outputs, offsets=bool(head.token_offsets))
         if tokens.min() < 0 or tokens.max() >= self.vocab_size:
             raise ForetellError(f"{name} of {checkpoint.name} points outside the vocabulary")
         return tokens

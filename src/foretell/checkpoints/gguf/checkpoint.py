@@ -1,16 +1,16 @@
 """A model in one GGUF file or several."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from foretell.checkpoints.config import ModelConfig
 from foretell.checkpoints.folder import digest_of
 from foretell.checkpoints.gguf import file
 from foretell.checkpoints.gguf.configs import Config, Fields, config_of
+from foretell.checkpoints.gguf.contents import Contents
 from foretell.checkpoints.gguf.ollama import Modelfile
 from foretell.checkpoints.gguf.tokens import Tokens
-from foretell.checkpoints.tensors import stamp
 from foretell.core.errors import ForetellError, explained
 
 _SAMPLING = {
@@ -40,23 +40,17 @@ class GgufCheckpoint:
 
     def __init__(
         self,
-        name: str,
-        paths: Sequence[Path],
+        contents: Contents,
         configs: Mapping[str, Callable[[Fields], Config]],
         modelfile: Modelfile,
     ) -> None:
         """`configs` says, for each architecture, how its metadata becomes a config."""
-        self.name = name
-        self.paths = paths
+        self.name, self.paths, self.stamps = contents.name, contents.paths, contents.stamps
+        self.metadata, self.tensors = contents.metadata, contents.tensors
         self.modelfile = modelfile
-        with explained(f"cannot read {name}"):
-            self.stamps = list(map(stamp, paths))
-        self.metadata, self.tensors = file.read(paths[0])
-        for path in paths[1:]:
-            self.tensors |= file.read(path)[1]
         fields = Fields(self.metadata, self.tensors)
         self.architecture = fields.architecture
-        with explained(f"{name} is damaged"):
+        with explained(f"{self.name} is damaged"):
             self._refuse_others(fields, sorted(configs))
             self.config = ModelConfig(config_of(fields, configs[self.architecture]))
 
@@ -82,6 +76,12 @@ class GgufCheckpoint:
     @property
     def is_quantized(self) -> bool:
         return any(tensor.type not in file.FLOATS for tensor in self.tensors.values())
+
+    @property
+    def bits(self) -> float:
+        """For each weight."""
+        count = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+        return 8 * sum(tensor.nbytes for tensor in self.tensors.values()) / count
 
     @property
     def has_head(self) -> bool:

@@ -13,6 +13,7 @@ Config = dict[str, Any]
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _MOST_SIZE = 1 << 20
+_MOST_LAYERS = 1024
 REQUIRED = object()  # in place of a default
 _TRAINED = "original_max_position_embeddings"
 _YARN = {
@@ -54,10 +55,17 @@ class Fields:
 
     @property
     def layers(self) -> int:
-        """The number of layers, not counting those of a draft head."""
-        count = self.size("block_count", most=len(self.tensors))
+        """The number of layers, not counting those of a draft head, unless it has no others."""
+        count = self.size("block_count", most=_MOST_LAYERS)
         drafting = self.get("nextn_predict_layers", 0)
-        return count - checks.integer("nextn_predict_layers", drafting, 0, count - 1)
+        return count - checks.integer("nextn_predict_layers", drafting, 0, count) or count
+
+    @property
+    def vocabulary(self) -> int:
+        """A draft head may have no embeddings of its own."""
+        if embeddings := self.tensors.get("token_embd.weight"):
+            return embeddings.shape[0]
+        return sum(1 for _ in self._metadata["tokenizer.ggml.tokens"])
 
     @property
     def context(self) -> int:
@@ -151,10 +159,8 @@ class Fields:
 
 
 def config_of(fields: Fields, of_family: Callable[[Fields], Config]) -> Config:
-    if "token_embd.weight" not in fields.tensors:
-        raise ValueError("it lacks the tensor token_embd.weight")
     return of_family(fields) | {
-        "vocab_size": fields.tensors["token_embd.weight"].shape[0],
+        "vocab_size": fields.vocabulary,
         "tie_word_embeddings": "output.weight" not in fields.tensors,
         "is_causal": bool(fields.get("attention.causal", True)),
         **dict.fromkeys(("eos_token_id", "architectures")),
