@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
+from foretell.checkpoints import scaled
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.names import bare
-from foretell.core.errors import UnsupportedModelError
+from foretell.core.errors import ForetellError, UnsupportedModelError
 from foretell.core.sampling import Floats
 
 
@@ -69,7 +70,8 @@ class SafetensorsSource:
     def __init__(self, checkpoint: Checkpoint, description: Description, parts: list[Part]) -> None:
         self._checkpoint = checkpoint
         self._tensors = tensors = checkpoint.text_tensors
-        self._stored = {bare(name): name for name in tensors.shapes}
+        self._scaled = scaled.find(tensors, checkpoint.quantization_config)
+        self._stored = {bare(name): name for name in (*tensors.shapes, *self._scaled)}
         pair = [bare(f"{part.name}.weight") for part in (description.embeddings, description.head)]
         held = [self._stored[name] for name in pair if name in self._stored]
         self.tied = description.tied and len(held) == 1
@@ -77,25 +79,45 @@ class SafetensorsSource:
             self._stored |= dict.fromkeys(pair, held[0])
 
         for name, shape in (item for part in parts for item in self._shapes(part).items()):
-            stored = self._stored.get(bare(name), name)
-            tensors.require(stored, shape)
-            if (dtype := tensors.dtypes[stored]) not in ("F32", "F16", "BF16"):
-                raise UnsupportedModelError(
-                    f"the native back end does not read {dtype}, "
-                    f"in which {checkpoint.name} stores {stored}"
+            self._require(self._stored.get(bare(name), name), shape)
+
+    def _require(self, stored: str, shape: tuple[int, ...]) -> None:
+        model = self._checkpoint.name
+        if quantized := self._scaled.get(stored):
+            if quantized.shape != shape:
+                raise ForetellError(
+                    f"the tensor {stored} of {model} has shape {quantized.shape}, "
+                    f"but its config asks for {shape}"
                 )
+        elif (dtype := self._tensors.dtypes.get(stored, "F32")) in ("F32", "F16", "BF16"):
+            self._tensors.require(stored, shape)
+        else:
+            raise UnsupportedModelError(
+                f"the native back end does not read {dtype}, in which {model} stores {stored}"
+            )
 
     def unused(self, description: Description) -> list[str]:
         known = {bare(name) for part in description.parts() for name in self._shapes(part)}
+        for name, quantized in self._scaled.items():
+            known.update(map(bare, quantized.names if bare(name) in known else ()))
         idle = tuple(f"{bare(module)}." for module in description.unused)
         unknown = (name for name in self._tensors.shapes if bare(name) not in known)
         return [n for n in unknown if not (bare(n).startswith(idle) or self._checkpoint.is_idle(n))]
 
     def format_of(self, part: Linear | Table) -> str:
-        return self._tensors.dtypes[self._name(part, 0)].lower()
+        name = self._name(part, 0)
+        quantized = self._scaled.get(name)
+        return quantized.format if quantized else self._tensors.dtypes[name].lower()
 
-    def matrix(self, part: Linear | Table) -> NDArray[Any]:
-        stored = unstacked(part, self._tensors.read(self._name(part, 0)))
+    def matrix(self, part: Linear | Table) -> NDArray[Any] | Blocks:
+        name, expert = self._name(part, 0), part.expert if isinstance(part, Linear) else None
+        quantized = self._scaled.get(name)
+        whole = (
+            quantized.read(expert.index if expert else 0) if quantized else self._tensors.read(name)
+        )
+        if isinstance(whole, Blocks):
+            return whole
+        stored = unstacked(part, whole)
         return stored.T if isinstance(part, Linear) and part.transposed else stored
 
     def weights(self, part: Norm | Vector) -> Floats:

@@ -44,14 +44,20 @@ class Checkpoint:
         return resolved(self.name, self._stored, folder.path).get("tokenizer")
 
     @property
+    def quantization_config(self) -> dict[str, Any]:
+        return getattr(self.config, "quantization_config", None) or {}
+
+    @property
     def quantization(self) -> str | None:
         """The name of the format that the weights are already quantized in, such as AWQ."""
-        settings = getattr(self.config, "quantization_config", None)
+        settings = self.quantization_config
         return str(settings.get("quant_method", "quantized")).upper() if settings else None
 
     @property
     def declared_format(self) -> str:
-        """What the config says of the weights. Where it says nothing, the smaller guess."""
+        """What the config says of the weights. Where it does not say, the smaller guess."""
+        if self.quantization:
+            return "int4"
         dtype = self._stored.get("dtype") or self._stored.get("torch_dtype")
         return "f32" if dtype == "float32" else "bf16"
 

@@ -17,7 +17,7 @@ _NO_EFFECT = re.compile(
     | ^(v_head|value_head|score|classifier|cls|multiple_choice_head)\.    # heads for other tasks
     | \.(inv_freq|cos_cached|sin_cached|position_ids)$    # buffers that follow from the config
     | \.(attn|attention)\.(bias|masked_bias|causal_mask)$ # and stored causal masks
-    | \.(input|k|v|kv)_scale$        # for rounding activations, which are kept in floats here
+    | \.(input|input_global|q|k|v|kv|prob)_scale$ | [._]activation_scale$  # to round activations
     | \._extra_state$                # of training
     """,
     re.VERBOSE,

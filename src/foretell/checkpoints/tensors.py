@@ -69,6 +69,11 @@ class Tensors:
             view = np.memmap(file, dtype, "r", offset, self.shapes[name])
         return np.require(view, requirements=["ALIGNED", "ENSUREARRAY"])
 
+    def read_bytes(self, name: str) -> NDArray[np.uint8]:
+        """A view of a tensor whose items are bytes, of whatever type."""
+        file, offset = self._places[name]
+        return np.asarray(np.memmap(file, np.uint8, "r", offset, self.shapes[name]))
+
     def read_floats(self, name: str) -> Floats:
         """A copy in float32, checked."""
         values = self.read(name).astype(np.float32)

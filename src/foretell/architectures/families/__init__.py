@@ -6,6 +6,7 @@ from typing import Any
 
 from foretell.architectures.description import Description
 from foretell.architectures.parts import Family, Parts, UnimplementedError
+from foretell.checkpoints import scaled
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.core.errors import UnsupportedModelError, explained
@@ -43,7 +44,7 @@ def _describe(checkpoint: Checkpoint | GgufCheckpoint, wanted_context: int | Non
     whole, config = checkpoint.config, text_config(checkpoint.config)
     if not (family := FAMILIES.get(config.model_type)):
         raise UnimplementedError(f"the architecture {config.model_type}")
-    if checkpoint.quantization:
+    if checkpoint.quantization and not scaled.is_read(whole.quantization_config):
         raise UnimplementedError(f"{checkpoint.quantization} weights")
     for name in whole.architectures or ():
         if not name.endswith(HEADS):
