@@ -135,16 +135,13 @@ def test_ollamas_and_lm_studios_models_are_found(reference, file, tmp_path, monk
     listed = [(each.name, each.backend[:6]) for each in cached_models()]
     assert listed == [
         (str(first), "native"),
-        ("ollama:seeing:4b", "none: "),
+        ("ollama:seeing:4b", "native"),
         ("ollama:small:latest", "native"),
     ]
-    assert_agrees("ollama:small", reference)
-    for name, cause in (
-        ("ollama:seeing:4b", "Ollama's own layout"),
-        ("ollama:absent", "no model absent"),
-    ):
-        with pytest.raises(ForetellError, match=cause):
-            foretell.load(name)
+    for name in ("ollama:small", "ollama:seeing:4b"):
+        assert_agrees(name, reference)
+    with pytest.raises(ForetellError, match="no model absent"):
+        foretell.load("ollama:absent")
 
 
 @pytest.mark.parametrize(

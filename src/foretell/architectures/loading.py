@@ -13,7 +13,10 @@ from foretell.checkpoints.gguf import ollama, places
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.gguf.contents import Contents
 from foretell.checkpoints.gguf.head import GgufHead, is_head
-from foretell.checkpoints.gguf.ollama import NO_MODELFILE, Modelfile
+from foretell.checkpoints.gguf.ollama_layouts import translate
+from foretell.checkpoints.gguf.ollama_templates import template_for
+from foretell.checkpoints.gguf.tokens import stored_templates
+from foretell.core.errors import explained
 
 
 def find_model(
@@ -22,15 +25,20 @@ def find_model(
     name = os.fspath(name)
     if name.startswith(ollama.PREFIX) and not os.path.exists(name):
         stored = ollama.find(name)
-        return open_gguf(name, [stored.file], stored.modelfile)
+        return open_gguf(name, stored.files, stored)
     paths = places.locate(name, revision)
     return open_gguf(name, paths) if paths else Folder.find(name, revision)
 
 
-def open_gguf(name: str, paths: list[Path], modelfile: Modelfile = NO_MODELFILE) -> GgufCheckpoint:
+def open_gguf(name: str, paths: list[Path], stored: ollama.Stored | None = None) -> GgufCheckpoint:
     configs = {each: family.gguf_configs[each] for each, family in GGUF_ARCHITECTURES.items()}
     contents = Contents.read(name, paths)
-    return (GgufHead if is_head(contents) else GgufCheckpoint)(contents, configs, modelfile)
+    with explained(f"{name} is damaged"):
+        is_ollamas = translate(contents) or stored
+    if is_ollamas and not stored_templates(contents.metadata):
+        ways = (stored.renderer, stored.template) if stored else ("", "")
+        contents.metadata["tokenizer.chat_template"] = template_for(contents, *ways)
+    return (GgufHead if is_head(contents) else GgufCheckpoint)(contents, configs, stored)
 
 
 def open_source(

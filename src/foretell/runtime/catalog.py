@@ -103,14 +103,11 @@ def stored_models() -> Iterator[Stored]:
         files = places.cached_models(name)
         for file in file_names.models_among(files):
             yield Stored(f"{name}:{file_names.label_of(file, files)}", files[file])
-    yield from (_gguf(str(path), path) for path in lm_studio.models())
+    for path in lm_studio.models():
+        yield Stored(str(path), [path.with_name(part) for part in file_names.parts_of(path.name)])
     for name in ollama.names():
         with suppress(ForetellError):
-            yield _gguf(name, ollama.find(name).file)
-
-
-def _gguf(name: str, first: Path) -> Stored:
-    return Stored(name, [first.with_name(file) for file in file_names.parts_of(first.name)])
+            yield Stored(name, ollama.find(name).files)
 
 
 def _remembered(stored: Stored) -> CachedModel | None:
@@ -134,7 +131,7 @@ def _fields(stored: Stored) -> dict[str, object] | None:
     """Those of a CachedModel, but with its Candidates for a draft."""
     name, size = stored.name, sum(path.stat().st_size for path in stored.weights if path.exists())
     try:
-        model = Checkpoint(stored.folder) if stored.folder else open_gguf(name, [*stored.weights])
+        model = Checkpoint(stored.folder) if stored.folder else _open_gguf(stored)
         refuse_head(model)
         if isinstance(model, Checkpoint) and not _writes_text(model):
             return None
@@ -149,6 +146,11 @@ def _fields(stored: Stored) -> dict[str, object] | None:
             return None
         backend, own = f"none: {error}", {"family": "-", "draft": None}
     return {"name": name, "bytes": size, "backend": backend, **own}
+
+
+def _open_gguf(stored: Stored) -> GgufCheckpoint:
+    in_ollama = ollama.find(stored.name) if stored.name.startswith(ollama.PREFIX) else None
+    return open_gguf(stored.name, [*stored.weights], in_ollama)
 
 
 def _draft(fields: dict[str, Any]) -> str:

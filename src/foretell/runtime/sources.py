@@ -99,6 +99,7 @@ class Source:
             return found
         return replace(
             found,
+            own_heads=[str(model.draft), *own_heads] if native and model.draft else own_heads,
             file=str(model.paths[0]),
             head_files=head_files(model),
             quantization="Q4_K_M" if model.bits < FEW_BITS else "Q8_0",

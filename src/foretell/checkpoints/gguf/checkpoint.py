@@ -9,7 +9,7 @@ from foretell.checkpoints.folder import digest_of
 from foretell.checkpoints.gguf import file
 from foretell.checkpoints.gguf.configs import Config, Fields, config_of
 from foretell.checkpoints.gguf.contents import Contents
-from foretell.checkpoints.gguf.ollama import Modelfile
+from foretell.checkpoints.gguf.ollama import NO_MODELFILE, Stored
 from foretell.checkpoints.gguf.tokens import Tokens
 from foretell.core.errors import ForetellError, explained
 
@@ -42,16 +42,18 @@ class GgufCheckpoint:
         self,
         contents: Contents,
         configs: Mapping[str, Callable[[Fields], Config]],
-        modelfile: Modelfile,
+        stored: Stored | None = None,
     ) -> None:
-        """`configs` says, for each architecture, how its metadata becomes a config."""
+        """`configs` says, for each architecture, how its metadata becomes a config. `stored` is
+        for a model from Ollama's store."""
         self.name, self.paths, self.stamps = contents.name, contents.paths, contents.stamps
         self.metadata, self.tensors = contents.metadata, contents.tensors
-        self.modelfile = modelfile
+        self.modelfile = stored.modelfile if stored else NO_MODELFILE
+        self.draft = stored and stored.draft
         fields = Fields(self.metadata, self.tensors)
         self.architecture = fields.architecture
         with explained(f"{self.name} is damaged"):
-            self._refuse_others(fields, sorted(configs))
+            self._refuse_others(sorted(configs))
             self.config = ModelConfig(config_of(fields, configs[self.architecture]))
 
     @property
@@ -91,7 +93,7 @@ class GgufCheckpoint:
     def digest(self) -> str:
         return digest_of(self.paths, named=False)
 
-    def _refuse_others(self, fields: Fields, known: list[str]) -> None:
+    def _refuse_others(self, known: list[str]) -> None:
         kind = "mmproj" if self.architecture == "clip" else str(self.metadata.get("general.type"))
         if kind in _NO_MODELS:
             raise ForetellError(f"{self.name} is {_NO_MODELS[kind]}, not a language model")
@@ -104,11 +106,6 @@ class GgufCheckpoint:
             raise ForetellError(
                 f"{self.name} has the architecture {self.architecture!r}, which is not implemented "
                 f"for GGUF; these are: {', '.join(known)}"
-            )
-        if fields.get("rope.local.freq_base") or any(n.startswith("v.") for n in self.tensors):
-            raise ForetellError(
-                f"{self.name} is in Ollama's own layout of {self.architecture}, which differs from "
-                "llama.cpp's; use a GGUF file from the hub"
             )
         for name, tensor in self.tensors.items():
             scale = name.removesuffix(".weight") + ".scale"

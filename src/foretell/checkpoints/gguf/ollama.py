@@ -4,8 +4,10 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from foretell.core import checks
 from foretell.core.errors import ForetellError, explained
@@ -13,6 +15,9 @@ from foretell.core.errors import ForetellError, explained
 PREFIX = "ollama:"
 
 _LAYER = "application/vnd.ollama.image."
+_FOLDERS = ("manifests-v2", "manifests")  # Ollama 0.40 writes the first, and still reads the second
+_PUBLIC_HOSTS = ("ollama.com", "registry.ollama.ai")
+_RUNNERS = ("llamacpp", "ggml")  # that take GGUF, the one with llama.cpp's layout first
 # A Modelfile that sets one of these was written with Ollama's values of the others.
 _USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.0}
 # The other parameters that choose tokens, by their names in a generation config. The rest place a
@@ -40,28 +45,38 @@ NO_MODELFILE = Modelfile()
 
 
 class Stored(NamedTuple):
-    file: Path
-    modelfile: Modelfile
+    files: list[Path]
+    modelfile: Modelfile = NO_MODELFILE
+    draft: Path | None = None  # a head or a model that comes with it
+    renderer: str = ""  # Ollama's code that writes its chats
+    template: str = ""  # or else its Go template
 
 
 def names() -> Iterator[str]:
     """Of the models in the store, each as `find` takes it."""
-    for root in _roots():
-        for manifest in sorted(root.glob("manifests/*/*/*/*")):
-            owner, model, tag = manifest.parts[-3:]
-            yield PREFIX + f"{owner}/{model}:{tag}".removeprefix("library/")
+    found = ("{}/{}:{}".format(*path.parts[-3:]) for path in _manifests())
+    return (PREFIX + name.removeprefix("library/") for name in sorted(set(found)))
 
 
 def find(name: str) -> Stored:
+    """As in Ollama, a name is [host/][owner/]model[:tag], in any case."""
     name = name.removeprefix(PREFIX)
-    model, _, tag = name.partition(":")
-    *_, owner, model = ["library", *model.split("/")]
-    for root in _roots():
-        for host in root.glob("manifests/*"):
-            if (manifest := host / owner / model / (tag or "latest")).is_file():
-                with explained(f"Ollama's {name} is damaged"):
-                    return _read(name, manifest, root / "blobs")
+    *above, last = name.lower().split("/")
+    model, _, tag = last.partition(":")
+    wanted = [*(above or ["library"]), model, tag or "latest"]
+    for manifest in _manifests():
+        host, *rest = (part.lower() for part in manifest.parts[-4:])
+        hosts = _PUBLIC_HOSTS if host in _PUBLIC_HOSTS else [unquote(host)]
+        if wanted in (rest, *([each, *rest] for each in hosts)):
+            with explained(f"Ollama's {name} is damaged"):
+                return _read(name, manifest, manifest.parents[4] / "blobs")
     raise ForetellError(f"Ollama has no model {name} here; `foretell models` lists those it has")
+
+
+def _manifests() -> Iterator[Path]:
+    for root, folder in product(_roots(), _FOLDERS):
+        paths = (path for path in root.glob(f"{folder}/*/*/*/*") if path.is_file())
+        yield from sorted(paths, key=lambda path: (path.parts[-4] not in _PUBLIC_HOSTS, path))
 
 
 def _roots() -> list[Path]:
@@ -70,17 +85,25 @@ def _roots() -> list[Path]:
     return [Path(own)] if (own := os.environ.get("OLLAMA_MODELS")) else usual
 
 
-def _read(name: str, manifest: Path, blobs: Path) -> Stored:
-    layers = {
-        each["mediaType"].removeprefix(_LAYER): blobs / Path(each["digest"].replace(":", "-")).name
-        for each in json.loads(manifest.read_bytes())["layers"]
-    }
+def _read(name: str, path: Path, blobs: Path) -> Stored:
+    def blob(entry: Mapping[str, str]) -> Path:
+        return blobs / Path(entry["digest"].replace(":", "-")).name
+
+    manifest = json.loads(path.read_bytes())
+    # A list has a manifest for each runner, and only those that were pulled are there.
+    listed = (m for r in _RUNNERS for m in manifest.get("manifests", ()) if m.get("runner") == r)
+    if pulled := next(filter(Path.is_file, map(blob, listed)), None):
+        manifest = json.loads(pulled.read_bytes())
+    layers: dict[str, list[Path]] = {}
+    for each in manifest.get("layers") or ():
+        layers.setdefault(each["mediaType"].removeprefix(_LAYER), []).append(blob(each))
     if "adapter" in layers or "model" not in layers:
-        raise ForetellError(f"Ollama's {name} is not one GGUF model without an adapter")
+        raise ForetellError(f"Ollama's {name} is not a GGUF model without an adapter")
 
     def text(kind: str, absent: str) -> str:
-        return layers[kind].read_bytes().decode() if kind in layers else absent
+        return layers[kind][-1].read_bytes().decode() if kind in layers else absent
 
+    config = json.loads(blob(manifest["config"]).read_bytes()) if "config" in manifest else {}
     stored = json.loads(text("params", "{}"))
     parameters = {key: value for key, value in stored.items() if value is not None}
     seed, limit = (
@@ -94,7 +117,9 @@ def _read(name: str, manifest: Path, blobs: Path) -> Stored:
         seed=None if seed == -1 else seed,
         max_tokens=limit if limit > 0 else None,
     )
-    return Stored(layers["model"], modelfile)
+    draft = layers["draft"][0] if "draft" in layers else None
+    template = text("template", text("prompt", ""))  # its older name
+    return Stored(layers["model"], modelfile, draft, str(config.get("renderer") or ""), template)
 
 
 def _generation(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,6 +48,8 @@ class Tokens:
     @property
     def ends(self) -> list[int]:
         named = {id for id in map(self.id_of, _ENDING_ROLES) if id is not None}
+        listed = self._own.get("eos_token_ids", ())  # in Ollama's files
+        named |= {int(id) for id in listed if 0 <= id < len(self.texts)}
         texts = self._end_texts | _ENDS_IF_CONTROL
         found = {
             id for id, text in enumerate(self.texts) if text in texts and self.types[id] == CONTROL
