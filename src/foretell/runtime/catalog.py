@@ -1,17 +1,16 @@
 """The language models on this machine, and how each would run. Listing uses no network."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from foretell.architectures.families import HEADS, describe
 from foretell.architectures.loading import open_gguf
+from foretell.backends.native.identity import code_digest
 from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.folder import Folder
@@ -113,18 +112,13 @@ def stored_models() -> Iterator[Stored]:
 def _remembered(stored: Stored) -> CachedModel | None:
     """A model's siblings follow from its tokenizer, which takes a second to read."""
     files = sorted(stored.folder.path.iterdir()) if stored.folder else stored.weights
-    key = (stored.name, [stamp(file) for file in files if file.exists()], has_torch(), _code())
+    stamps = [stamp(file) for file in files if file.exists()]
+    key = (stored.name, stamps, has_torch(), code_digest())
     folder = CacheFolder("configs")
     answer = folder.remembered("listed", key, lambda: json.dumps(_fields(stored)).encode())
     if not (fields := json.loads(answer)):
         return None
     return CachedModel(**fields | {"draft": _draft(fields["draft"]) if fields["draft"] else "-"})
-
-
-@cache
-def _code() -> str:
-    stamps = sorted(map(stamp, Path(__file__).parents[1].rglob("*.py")))
-    return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
 def _fields(stored: Stored) -> dict[str, object] | None:

@@ -54,9 +54,8 @@ class Library:
         self._spec = spec
         self._keep_alive = keep_alive
         self._residents: dict[str, Resident] = {}  # that new requests get
-        self._holding: list[
-            Resident
-        ] = []  # memory: those, once they load, and any on their way out
+        # Those that hold memory: the residents, once they load, and any on their way out.
+        self._holding: list[Resident] = []
         self._sizes: dict[str, int] = {}  # as they were measured
         self._changed = threading.Condition()
         self._loader = ThreadPoolExecutor(1, "foretell-loader")

@@ -23,6 +23,4 @@ class Settings:
     defaults: Options = field(default_factory=Options)  # for requests that do not say
     inline_reasoning: bool = False
     hosts: tuple[str, ...] = ()  # names that it answers to besides loopback's; "*" is any
-    has_one_client: bool = (
-        False  # so all requests share their caches, whatever they call themselves
-    )
+    has_one_client: bool = False  # so all requests share caches, whatever they call themselves

@@ -13,15 +13,14 @@ from foretell.backends.native.weights import Weights
 def identity(weights: Weights, made_from: object) -> str:
     """`made_from` names the files and the layers."""
     held = (weights.description, weights.formats, weights.cache_format)
-    parts = (_code(), np.__version__, weights.processor.instruction_set, held, made_from)
+    parts = (code_digest(), np.__version__, weights.processor.instruction_set, held, made_from)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 @cache
-def _code() -> str:
+def code_digest() -> str:
     """In place of a version number, which someone would have to remember to raise."""
     digest = hashlib.sha256(Path(_core.__file__).read_bytes())
-    for folder in ("architectures", "backends/native", "checkpoints"):
-        for file in sorted((Path(__file__).parents[2] / folder).rglob("*.py")):
-            digest.update(file.read_bytes())
+    for file in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(file.read_bytes())
     return digest.hexdigest()
