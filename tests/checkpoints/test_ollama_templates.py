@@ -131,6 +131,13 @@ def test_a_base_model_has_none_and_a_files_own_comes_first(pull, tmp_path):
     assert Source.find(name).tokenizer.render_chat([USER], {}) == "<s>[user]Tides?[assistant]"
 
 
+def test_a_batch_is_not_resumed_under_another_template(pull, command, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("hi")
+    flags = ("-o", tmp_path / "out.jsonl", "--draft", "none", "--max-tokens", 1)
+    templates = ("Q: {{ .Prompt }}", "Q: {{ .Prompt }}", "Ask: {{ .Prompt }}")
+    assert [command("batch", prompts, "-m", pull(t), *flags).status for t in templates] == [0, 0, 1]
+
+
 TEXT = {"type": "string", "description": "Some text."}
 NESTED = {"type": "object", "properties": {"b": TEXT, "a": {"type": "number"}}, "required": ["a"]}
 PROPERTIES = {

@@ -37,7 +37,9 @@ def open_gguf(name: str, paths: list[Path], stored: ollama.Stored | None = None)
         is_ollamas = translate(contents) or stored
     if is_ollamas and not stored_templates(contents.metadata):
         ways = (stored.renderer, stored.template) if stored else ("", "")
-        contents.metadata["tokenizer.chat_template"] = template_for(contents, *ways)
+        if template := template_for(contents, *ways):
+            contents.metadata["tokenizer.chat_template"] = template
+            contents.template_source = repr(ways)
     return (GgufHead if is_head(contents) else GgufCheckpoint)(contents, configs, stored)
 
 

@@ -48,6 +48,7 @@ class GgufCheckpoint:
         for a model from Ollama's store."""
         self.name, self.paths, self.stamps = contents.name, contents.paths, contents.stamps
         self.metadata, self.tensors = contents.metadata, contents.tensors
+        self._template_source = contents.template_source
         self.modelfile = stored.modelfile if stored else NO_MODELFILE
         self.draft = stored and stored.draft
         fields = Fields(self.metadata, self.tensors)
@@ -91,7 +92,7 @@ class GgufCheckpoint:
         return f"blk.{self.config.num_hidden_layers}.nextn.eh_proj.weight" in self.tensors
 
     def digest(self) -> str:
-        return digest_of(self.paths, named=False)
+        return digest_of(self.paths, named=False) + self._template_source
 
     def _refuse_others(self, known: list[str]) -> None:
         kind = "mmproj" if self.architecture == "clip" else str(self.metadata.get("general.type"))

@@ -17,6 +17,7 @@ class Contents:
     stamps: list[tuple[int, ...]]
     metadata: dict[str, Any]
     tensors: dict[str, file.Tensor]
+    template_source: str = ""  # what chose its chat template, if that is not in the files
 
     @staticmethod
     def read(name: str, paths: Sequence[Path]) -> "Contents":
