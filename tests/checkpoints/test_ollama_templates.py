@@ -69,6 +69,22 @@ def pull(tmp_path, monkeypatch):
             "<|im_end|>\n<|im_start|>user\nTides?<|im_end|>\n<|im_start|>assistant\n<think>",
         ),
         (
+            {"renderer": "nemotron-3-nano"},
+            "<|im_start|>assistant\n<think></think>A<|im_end|>\n<|im_start|>user\nTides?<|im_end|>\n"
+            "<|im_start|>assistant\n<think>\n",
+        ),
+        (
+            {"renderer": "qwen3-vl-thinking"},
+            "<|im_start|>assistant\nA<|im_end|>\n<|im_start|>user\nTides?<|im_end|>\n"
+            "<|im_start|>assistant\n<think>\n",
+        ),
+        (
+            {"renderer": "qwen3.8"},
+            "in the final answer.\n\nS<|im_end|>\n<|im_start|>user\nTides?<|im_end|>\n<|im_start|>"
+            "assistant\n<think>\n\n</think>\n\nA<|im_end|>\n<|im_start|>user\nTides?<|im_end|>\n"
+            "<|im_start|>assistant\n<think>\n",
+        ),
+        (
             {"renderer": "qwen3.5"},
             "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nTides?<|im_end|>\n<|im_start|>"
             "assistant\nA<|im_end|>\n<|im_start|>user\nTides?<|im_end|>\n"
@@ -171,6 +187,8 @@ PUBLISHED = {
     "gpt-oss": "openai-gpt-oss-120b",
     "lfm2": "LFM2.5-Instruct",
     "mistral": "mistralai-Ministral-3-14B-Reasoning-2512",
+    "nemotron": "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    "qwen3-vl": "Qwen-Qwen2.5-7B-Instruct",  # whose format its Instruct models keep
     "qwen3.5": "Qwen3.5-4B",
 }
 
@@ -183,7 +201,8 @@ def test_a_familys_template_writes_what_the_published_one_does(name):
     chats = {
         "gemma": CHATS[0:3:2],  # Gemma 2 takes no system message
         "gemma4": CHATS[:3],  # Google has since changed how a turn of calls ends
-        "mistral": CHATS[1::2],  # without one it writes that which Ollama keeps in the Modelfile
+        # Without a system message, these write one of their own.
+        **dict.fromkeys(("mistral", "qwen3-vl"), CHATS[1::2]),
     }
     for chat, tools, thinks in product(chats.get(name, CHATS), (None, TOOLS), (False, True)):
         given = {"tools": tools, "enable_thinking": thinks, "bos_token": "<s>", "eos_token": "</s>"}

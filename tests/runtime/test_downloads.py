@@ -49,7 +49,8 @@ def test_a_gguf_target_downloads_a_gguf_draft_of_about_its_own_bits(model, hub, 
 @pytest.mark.parametrize("store", ["hub", "gated", "LM Studio", "Ollama"])
 def test_a_copy_on_this_machine_comes_before_any_download(model, hub, target, tmp_path, store):
     file = tmp_path / "small/Small-Q8_0.gguf"
-    hubs.store("someone/Small-tuned-GGUF", file)
+    for tuned in ("someone/Small-tuned-GGUF", "someone/Tuned-Small-GGUF"):
+        hubs.store(tuned, file)
     hubs.store("someone/Small-GGUF", write(tmp_path / "Small-Q2_K.gguf"))
     hubs.store("someone/Big-GGUF", model)
     assert cached_models()[0].draft == f"{SMALL.gguf}:Q8_0+lookup"

@@ -81,12 +81,13 @@ _HEADS = {
     **{name: f"google/{name}-assistant" for name in _ASSISTED},
     **{name: f"RedHatAI/{name}-speculator.eagle3" for name in _WITH_EAGLE},
 }
-_PACKAGING = r"(-GGUF)?([-.:](UD-)?(I?Q\d\w*|B?F16|F32))?(-\d+-of-\d+)?(\.gguf)?"
+_OWNER = r"([\w-]+_|Meta-)?"  # which some publishers put before a name
+_PACKAGING = r"(-GGUF|[-.:](UD-)?(I?Q\d\w*|B?F16|F32))*(-\d+-of-\d+)?(\.gguf)?"
 
 
 def is_copy(name: str, model: str) -> bool:
     """Whether a repository or file is that model or a GGUF file of it, and not a fine-tune."""
-    pattern = rf"(\w+[-_])?{re.escape(model)}{_PACKAGING}"
+    pattern = rf"{_OWNER}{re.escape(model)}{_PACKAGING}"
     return bool(re.fullmatch(pattern, PurePath(name).name, re.IGNORECASE))
 
 

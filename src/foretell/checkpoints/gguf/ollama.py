@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from glob import glob
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,8 +75,10 @@ def find(name: str) -> Stored:
 
 
 def _manifests() -> Iterator[Path]:
+    """The service's store is often closed to other users, at which `Path.glob` would raise."""
     for root, folder in product(_roots(), _FOLDERS):
-        paths = (path for path in root.glob(f"{folder}/*/*/*/*") if path.is_file())
+        found = (root / file for file in glob(f"{folder}/*/*/*/*", root_dir=root))
+        paths = filter(os.path.isfile, found)
         yield from sorted(paths, key=lambda path: (path.parts[-4] not in _PUBLIC_HOSTS, path))
 
 

@@ -14,7 +14,9 @@ _BY_RENDERER = {
     **dict.fromkeys(("gemma4", "gemma4-small", "gemma4-large"), "gemma4"),
     **dict.fromkeys(("lfm2", "lfm2-thinking"), "lfm2"),
     **dict.fromkeys(("olmo3", "olmo3.1", "olmo3-think", "olmo3-32b-think"), "olmo3"),
-    "qwen3.5": "qwen3.5",
+    **dict.fromkeys(("qwen3-vl-instruct", "qwen3-vl-thinking"), "qwen3-vl"),
+    **dict.fromkeys(("qwen3.5", "qwen3.8"), "qwen3.5"),
+    "nemotron-3-nano": "nemotron",
 }
 _BY_MARKER = {"<start_of_turn>": "gemma", "<|channel|>": "gpt-oss", "[SYSTEM_PROMPT]": "mistral"}
 # For a model that names neither. Ollama's library has only chat models of these.
@@ -24,6 +26,7 @@ _REFUSAL = (
     "give its Jinja template as chat_template, or with --chat-template"
 )
 
+_INCLUDE = re.compile(r'\{% include "(.+?)" %\}')
 _ACTION = re.compile(r"\s*\{\{-\s(.*?)(?:\s-\}\}\s*|\}\})|\{\{(.*?)(?:\s-\}\}\s*|\}\})", re.DOTALL)
 _ACTIONS = {
     "else": "{% else %}",
@@ -51,7 +54,8 @@ def template_for(contents: Contents, renderer: str, go_template: str) -> str | N
         name,
         is_small="per_layer_token_embd.weight" in contents.tensors,
         marks_arguments="[ARGS]" in go_template and "[CALL_ID]" not in go_template,
-        thinks=renderer.endswith("-think"),
+        thinks="-think" in renderer,
+        has_efforts=renderer == "qwen3.8",
         knows_itself=renderer in ("olmo3.1", "olmo3-think"),
     )
 
@@ -59,7 +63,7 @@ def template_for(contents: Contents, renderer: str, go_template: str) -> str | N
 def read(name: str, **switches: bool) -> str:
     """The files' line breaks and indents are only for reading."""
     lines = (Path(__file__).parent / f"templates/{name}.jinja").read_text("utf-8").splitlines()
-    text = "".join(line.strip() for line in lines)
+    text = _INCLUDE.sub(lambda found: read(found[1]), "".join(line.strip() for line in lines))
     return (
         "".join(f"{{% set {key} = {on} %}}" for key, on in switches.items() if key in text) + text
     )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from glob import glob
 from pathlib import Path
 
 from foretell.checkpoints import hub
@@ -89,7 +90,8 @@ def _files_near(model: Path) -> list[Path]:
     root = model.parent.parent if is_nested else model.parent
     named = (root / each for kind in HEAD_KINDS for each in (kind, kind.upper()))
     folders = {model.parent, root, *named}
-    return [path for folder in folders for path in folder.glob("*.gguf") if path.is_file()]
+    found = (folder / file for folder in folders for file in glob("*.gguf", root_dir=folder))
+    return list(filter(os.path.isfile, found))
 
 
 def _parts(path: Path) -> list[Path]:
