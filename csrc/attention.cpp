@@ -26,7 +26,12 @@ Head head_of(const Node& node, Place place, int kv_head) {
   return static_cast<KVPages&>(node.cache->state(place.state)).head(place.index + kv_head);
 }
 
-std::vector<Tile> tiles_of(const Batch& batch, int kv_heads, int group, int window) {
+Lineage lineage_of(const Node& node, bool causal) {
+  if (causal) return {node.position(), node.trunk, node.branch.data()};
+  return {node.last, node.last + 1, nullptr, node.last - node.position()};
+}
+
+std::vector<Tile> tiles_of(const Batch& batch, int kv_heads, int group, int window, bool causal) {
   std::vector<Tile> tiles;
   int tasks = 0;
   for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
@@ -36,7 +41,7 @@ std::vector<Tile> tiles_of(const Batch& batch, int kv_heads, int group, int wind
         int last = std::min(query + kTile, end * group), lowest = kLargestSize, highest = 0;
         for (int own = query / group; own <= (last - 1) / group; ++own) {
           lowest = std::min(lowest, batch.nodes[own].position());
-          highest = std::max(highest, batch.nodes[own].position());
+          highest = std::max(highest, lineage_of(batch.nodes[own], causal).position);
         }
         int first = window ? std::max(0, lowest + 1 - window) / kSpan : 0;
         tiles.push_back({kv_head, query, last, first, highest / kSpan + 1 - first, tasks,
@@ -172,7 +177,7 @@ void Attention::attend(Batch& batch, Place place, Rows in, Rows out, bool writte
   Processor& processor = batch.processor;
   int group = heads / kv_heads;
   require(int64_t(batch.rows()) * heads <= kLargestSize, "the number of nodes is out of range");
-  std::vector<Tile> tiles = tiles_of(batch, kv_heads, group, scoring.window);
+  std::vector<Tile> tiles = tiles_of(batch, kv_heads, group, scoring.window, causal);
   if (tiles.empty()) return;
   const Kernels& kernels = processor.kernels;
   int width = round_up(head_dim, kWidestVector),
@@ -187,7 +192,7 @@ void Attention::attend(Batch& batch, Place place, Rows in, Rows out, bool writte
     for (int query = tile.begin; query < tile.end; ++query) {
       const Node& node = batch.nodes[query / group];
       queries[query - tile.begin] = {in[query / group] + head(tile, query) * query_stride(),
-                                     {node.position(), node.trunk, node.branch.data()}};
+                                     lineage_of(node, causal)};
     }
     kernels.attend(head_of(batch.nodes[tile.begin / group], place, tile.kv_head), queries,
                    tile.end - tile.begin, scoring, tile.first_span + span,

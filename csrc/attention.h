@@ -29,6 +29,7 @@ struct AttentionSettings {
   Gate gate = Gate::none;
   // For each head, or none: a score that takes part in the softmax, and has no value.
   std::vector<float> sinks = {};
+  bool causal = true;  // or else a query sees all the pending nodes, which should be a chain
 };
 
 class Attention : public Mixer, private AttentionSettings {

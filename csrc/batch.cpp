@@ -14,7 +14,13 @@ void Batch::add(const Step& step) {
   if (read_only_) {
     require(cache.length() > 0, "a borrowed cache must hold a token");
     for (int left = int(step.parents.size()); left > 0; --left) {
-      nodes.push_back({&cache, rows(), cache.length(), cache.length(), {}, left <= step.scored});
+      nodes.push_back({&cache,
+                       rows(),
+                       cache.length(),
+                       cache.length(),
+                       {},
+                       left <= step.scored,
+                       cache.length() - 1});
     }
     slots = std::max(slots, cache.length());
     return;
@@ -24,7 +30,8 @@ void Batch::add(const Step& step) {
   int chain = 0;  // these nodes lie in the slots of their positions
   while (chain < count && parents[chain] == chain - 1) ++chain;
   for (int index = cache.pending(); index < count; ++index) {
-    Node node{&cache, rows(), length + index, 0, {}, index >= count - step.scored};
+    Node node{
+        &cache, rows(), length + index, 0, {}, index >= count - step.scored, length + count - 1};
     int ancestor = index;
     for (; ancestor >= chain; ancestor = parents[ancestor]) {
       node.branch.push_back(length + ancestor);

@@ -22,6 +22,7 @@ struct Node {
   int slot, trunk;          // its ancestors lie in the first `trunk` slots,
   std::vector<int> branch;  // and then in these, which end with its own
   bool scored;
+  int last;  // the last slot of its cache that the pass may read
 
   int pending() const { return slot - cache->length(); }  // its place among the pending nodes
   int position() const { return trunk + int(branch.size()) - 1; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <set>
 
 namespace foretell {
@@ -63,6 +64,17 @@ class Pass {
                              [&](int row) { read_residual(norm, row, in_[row]); });
   }
 
+  void project_in(const Block& block) {
+    if (!block.convolution) return project_in(block.before, block.in, out_);
+    size_t rows = batch_.rows(), hidden = hidden_, width = block.convolution->terms.outputs();
+    Rows convolved{model_.convolved_.room_for<float>(rows * (hidden + width)), hidden};
+    terms_ = {convolved[batch_.rows()], width};
+    project_in(block.before, block.convolution->terms, terms_);
+    model_.multiplier_.apply(block.in, batch_.rows(), convolved, out_, false, [&](int row) {
+      block.convolution->apply(0, batch_, row, terms_[row], in_, convolved[row]);
+    });
+  }
+
   void project_direct(const Projection& projection) {
     size_t width = projection.inputs();
     model_.multiplier_.apply(projection, batch_.rows(), in_, out_, false, [&](int row) {
@@ -73,19 +85,21 @@ class Pass {
   // Adds to `sum`. `fill(row)` computes in_[row], if nothing has yet.
   template <class Fill>
   void project_out(const Block& block, Rows sum, const Fill& fill) {
-    bool direct = !block.after && block.scale == 1;
+    bool direct = !block.after && block.scale == 1 && !block.convolution;
     model_.multiplier_.apply(block.out, batch_.rows(), in_, direct ? sum : out_, direct, fill);
     if (direct) return;
     for_each_row([&](int row) {
-      if (block.after) block.after->apply(kernels_, out_[row], hidden_, out_[row]);
-      kernels_.add(out_[row], hidden_, block.scale, sum[row]);
+      float* own = block.convolution ? in_[row] : out_[row];
+      if (block.convolution) block.convolution->apply(1, batch_, row, terms_[row], out_, own);
+      if (block.after) block.after->apply(kernels_, own, hidden_, own);
+      kernels_.add(own, hidden_, block.scale, sum[row]);
     });
   }
 
   void mix(const Block& block, const Mixer& mixer, int layer) {
     if (layer == 0 && model_.direct_width()) project_direct(block.in);
-    else project_in(block.before, block.in, out_);
-    if (layer == model_.last_writer_ && !taps_after(layer)) {
+    else project_in(block);
+    if (layer == model_.last_writer_ && !taps_after(layer) && !block.convolution) {
       mixer.write(batch_, model_.places_[layer], out_);
       drop_unscored();
       mixer.read(batch_, model_.places_[layer], out_, in_);
@@ -98,7 +112,7 @@ class Pass {
   void feed_forward(const FeedForward& settings, Rows sum) {
     const Block& block = settings.block;
     int inner = block.out.inputs();
-    project_in(block.before, block.in, out_);
+    project_in(block);
     project_out(block, sum, [&](int row) {
       const float* factors = block.in.outputs() > inner ? out_[row] + inner : nullptr;
       if (settings.side_offset) factors = side_[batch_.nodes[row].index] + *settings.side_offset;
@@ -210,6 +224,7 @@ class Pass {
   Batch batch_;
   Rows residual_, side_;
   Rows in_, out_;  // of a projection
+  Rows terms_;     // of a block's convolution
   Outputs outputs_;
 };
 
@@ -243,12 +258,14 @@ Decoder::Decoder(std::shared_ptr<Processor> processor, std::optional<SideInput> 
 
 // Checks a block's shape, and makes the activations wide enough for it.
 void Decoder::admit(const Block& block, bool direct) {
-  require((block.in.inputs() == hidden() || (direct && !block.before)) &&
+  require((block.in.inputs() == hidden() || (direct && !block.before && !block.convolution)) &&
               block.out.outputs() == hidden(),
           "a layer's matrix has the wrong shape");
   for (const auto* norm : {&block.before, &block.after}) {
     require(!*norm || (*norm)->size() == hidden(), "a layer's norm has the wrong size");
   }
+  require(!block.convolution || block.convolution->fits(hidden()),
+          "a layer's convolution has the wrong shape");
   widest_ = std::max({widest_, block.in.inputs(), block.in.outputs(), block.out.inputs()});
 }
 
@@ -302,6 +319,24 @@ Outputs Decoder::forward(const std::vector<Step>& steps, const Inputs& inputs) {
   }
   std::lock_guard lock(processor_->mutex);
   return Pass(*this, steps, inputs).run();
+}
+
+void Decoder::write(Cache& cache, int count, Rows inputs) {
+  require(!borrows_ && cache.blank == blank_, "a cache belongs to another model");
+  require(is_size(count), "the number of nodes is out of range");
+  size_t width = 0;
+  for (const Layer& layer : layers_) width += layer.mixer ? layer.mixer->inputs() : 0;
+  require(inputs.stride == width, "the rows do not fit the mixers");
+  std::vector<Step> steps{{&cache, std::vector<int>(count), 0}};
+  std::iota(steps[0].parents.begin(), steps[0].parents.end(), -1);
+  std::lock_guard lock(processor_->mutex);
+  Batch batch(*processor_, steps, false);
+  for (size_t index = 0; index < layers_.size(); ++index) {
+    if (!layers_[index].mixer) continue;
+    layers_[index].mixer->write(batch, places_[index], inputs);
+    inputs.data += layers_[index].mixer->inputs();
+  }
+  batch.finish();
 }
 
 }  // namespace foretell

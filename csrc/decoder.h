@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "dynamic_conv.h"
 #include "experts.h"
 #include "mixer.h"
 #include "projection.h"
@@ -16,6 +17,7 @@ struct Block {
   Projection in, out;
   std::optional<Norm> after;
   float scale;
+  std::optional<DynamicConv> convolution = {};  // of what `in` takes, and of what `out` gives
 };
 
 // It is gated if `in` is twice as wide as `out` takes: the second half multiplies the activation.
@@ -97,6 +99,9 @@ class Decoder {
 
   // Runs the steps' nodes, and leaves them pending in their caches.
   Outputs forward(const std::vector<Step>&, const Inputs&);
+  // Leaves a chain pending in a cache without running it. A row has the inputs of all the mixers
+  // side by side, and may be changed.
+  void write(Cache&, int count, Rows inputs);
 
  private:
   friend class Pass;
@@ -117,7 +122,7 @@ class Decoder {
   int widest_;                 // the most inputs or outputs of any layer's projection
 
   Multiplier multiplier_;
-  Buffer activations_, mixed_, experts_scratch_;
+  Buffer activations_, mixed_, convolved_, experts_scratch_;
 };
 
 }  // namespace foretell

@@ -66,6 +66,7 @@ struct Product {
 struct Lineage {
   int position, trunk;
   const int* branch;
+  int ahead = 0;  // in a block that sees itself whole, the token stands so far before `position`
 };
 
 struct Query {

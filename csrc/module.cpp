@@ -80,7 +80,7 @@ void make_attention(Attention* self, int heads, int kv_heads, int head_dim, floa
                     int window, std::shared_ptr<Rope> rope, std::optional<Norm> query_norm,
                     std::optional<Norm> key_norm, std::optional<Norm> value_norm, float growth,
                     int growth_period, std::optional<int> shared_layer, Format cache_format,
-                    Gate gate, Floats sinks) {
+                    Gate gate, Floats sinks, bool causal) {
   new (self) Attention({heads,
                         kv_heads,
                         head_dim,
@@ -94,7 +94,8 @@ void make_attention(Attention* self, int heads, int kv_heads, int head_dim, floa
                         shared_layer,
                         cache_format,
                         gate,
-                        sinks});
+                        sinks,
+                        causal});
 }
 
 std::pair<Numpy, Numpy> forward(
@@ -125,6 +126,13 @@ std::pair<Numpy, Numpy> forward(
   }
   return {as_numpy(std::move(outputs.logits), {scored, size_t(model.vocabulary())}),
           as_numpy(std::move(outputs.hidden), {taps.size(), rows, width})};
+}
+
+void write_rows(Decoder& model, Cache& cache,
+                nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> inputs) {
+  require(is_size(inputs.shape(0)), "the number of nodes is out of range");
+  nb::gil_scoped_release released;
+  model.write(cache, int(inputs.shape(0)), {inputs.data(), inputs.shape(1)});
 }
 
 Numpy project(const Projection& projection, Processor& processor, Array<float, 2> rows) {
@@ -263,7 +271,7 @@ NB_MODULE(_core, module) {
       .def("__init__", make_attention, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "cap"_a,
            "window"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(),
            "value_norm"_a.none(), "growth"_a, "growth_period"_a, "shared_layer"_a.none(),
-           "cache_format"_a, "gate"_a = Gate::none, "sinks"_a = Floats());
+           "cache_format"_a, "gate"_a = Gate::none, "sinks"_a = Floats(), "causal"_a = true);
 
   nb::class_<Convolution>(module, "Convolution")
       .def(nb::init<Floats, Floats, int>(), "weights"_a, "bias"_a, "taps"_a);
@@ -301,9 +309,14 @@ NB_MODULE(_core, module) {
       .def(nb::init<std::vector<Expert>, Activation, Routing>(), "experts"_a, "activation"_a,
            "routing"_a);
 
+  nb::class_<DynamicConv>(module, "DynamicConv")
+      .def(nb::init<Projection, Floats, int>(), "terms"_a, "base"_a, "taps"_a);
+
   nb::class_<Block>(module, "Block")
-      .def(nb::init<std::optional<Norm>, Projection, Projection, std::optional<Norm>, float>(),
-           "before"_a.none(), "inputs"_a, "output"_a, "after"_a.none(), "scale"_a);
+      .def(nb::init<std::optional<Norm>, Projection, Projection, std::optional<Norm>, float,
+                    std::optional<DynamicConv>>(),
+           "before"_a.none(), "inputs"_a, "output"_a, "after"_a.none(), "scale"_a,
+           "convolution"_a = nb::none());
 
   nb::class_<FeedForward>(module, "FeedForward")
       .def(nb::init<Block, Activation, std::optional<int>>(), "block"_a, "activation"_a,
@@ -356,6 +369,7 @@ NB_MODULE(_core, module) {
            "processor"_a, "side"_a.none(), "layers"_a, "output"_a, "lender"_a = nb::none())
       .def("new_cache", &Decoder::new_cache)
       .def_prop_ro("cache_bytes", &Decoder::cache_bytes)
+      .def("write", write_rows, "cache"_a, "inputs"_a)
       .def("forward", forward, "steps"_a, "hidden"_a, "side"_a = nb::none(),
            "taps"_a = std::vector<int>(), "direct"_a = nb::none(), "shortlist"_a = nb::none());
 }

@@ -180,7 +180,7 @@ int slot_of(const Lineage& lineage, int position) {
 }
 
 int first_seen(const Lineage& lineage, int window) {
-  return window ? most(0, lineage.position + 1 - window) : 0;
+  return window ? most(0, lineage.position - lineage.ahead + 1 - window) : 0;
 }
 
 // Turns scores by slot into weights by position, for positions [begin, end). Both arrays start at

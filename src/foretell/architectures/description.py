@@ -6,7 +6,7 @@ source maps them to the tensors of its own file format.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from foretell.architectures.rope import Rope
 
@@ -66,6 +66,13 @@ class Vector:
 Part = Linear | Norm | Table | Vector
 
 
+class DynamicConv(NamedTuple):
+    """Two convolutions along the rows of a pass, to whose kernels each row adds its own terms."""
+
+    terms: Linear  # of a row's normalized input: [convolution, tap, group of channels]
+    base: Vector  # [convolution, tap, channel]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Block:
     """residual += scale * after(output(f(inputs(before(residual))))). A subclass says what f is."""
@@ -75,9 +82,10 @@ class Block:
     output: Linear
     after: Norm | None = None
     scale: float = 1.0
+    dynamic_conv: DynamicConv | None = None  # of what `inputs` take, and of what `output` gives
 
     def parts(self) -> Iterator[Part]:
-        yield from (*self.inputs, self.output)
+        yield from (*self.inputs, self.output, *(self.dynamic_conv or ()))
         yield from (value for value in vars(self).values() if isinstance(value, Norm | Vector))
 
 
@@ -102,6 +110,7 @@ class Attention(Block):
     # The logits of gates on the heads' outputs follow each query, or are the last of `inputs`.
     gate: Literal["none", "each_value", "each_head"] = "none"
     sinks: Vector | None = None  # for each head, a score that has no value
+    causal: bool = True  # or else a query sees the later rows of its pass too
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -126,7 +126,11 @@ class Attention(Mixer):
         cache_format: Format,
         gate: Gate = ...,
         sinks: Sequence[float] = ...,
+        causal: bool = True,
     ) -> None: ...
+
+class DynamicConv:
+    def __init__(self, terms: Projection, base: Sequence[float], taps: int) -> None: ...
 
 class Block:
     def __init__(
@@ -136,6 +140,7 @@ class Block:
         output: Projection,
         after: Norm | None,
         scale: float,
+        convolution: DynamicConv | None = None,
     ) -> None: ...
 
 class FeedForward:
@@ -258,6 +263,7 @@ class Decoder:
     @property
     def cache_bytes(self) -> int: ...
     def new_cache(self) -> Cache: ...
+    def write(self, cache: object, inputs: _Floats) -> None: ...
     def forward(
         self,
         steps: Sequence[tuple[object, Sequence[int], int]],

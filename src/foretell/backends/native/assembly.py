@@ -71,12 +71,17 @@ class Assembly:
         return _core.Layer(self._block(layer.mixer), self._mixer(layer.mixer), blocks, scale)
 
     def _block(self, block: Block) -> _core.Block:
+        convolution = None
+        if own := block.dynamic_conv:
+            terms, taps = self.projection(own.terms), own.base.shape[1]
+            convolution = _core.DynamicConv(terms, self._vector(own.base), taps)
         return _core.Block(
             self._optional_norm(block.before),
             self.projection(*block.inputs),
             self.projection(block.output),
             self._optional_norm(block.after),
             block.scale,
+            convolution,
         )
 
     def _mixer(self, mixer: Mixer) -> _core.Mixer:
@@ -133,6 +138,7 @@ class Assembly:
             cache_format=_core.Format[self._cache_format],
             gate=_core.Gate[mixer.gate],
             sinks=self._vector(mixer.sinks),
+            causal=mixer.causal,
         )
 
     def _feed_forward(self, block: FeedForward) -> _core.FeedForward:

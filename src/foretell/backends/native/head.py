@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from foretell.architectures.description import Linear, Norm
+from foretell.architectures.description import Linear
 from foretell.architectures.head_families import describe_head
 from foretell.architectures.loading import open_source
 from foretell.backends.machine import free_memory
@@ -78,8 +78,8 @@ class NativeHead:
         embedded = self._weights if head.own_embeddings else self._target
         tokens = [token for step in steps for token in step.tree.tokens]
         embeddings = embedded.look_up(embedded.description.embeddings, tokens)
-        normed = self._normalize(head.state_norm, states)
-        both = np.hstack([self._normalize(head.embedding_norm, embeddings), normed])
+        normed = self._weights.normalize(head.state_norm, states)
+        both = np.hstack([self._weights.normalize(head.embedding_norm, embeddings), normed])
         if head.join:
             residual, direct = self._project(head.join, both), None
         else:
@@ -108,7 +108,7 @@ class NativeHead:
         head = self._head
         tapped = np.hstack([logits.hidden[tap][nodes] for tap in head.taps])
         if norms := head.tap_norms:
-            tapped = np.hstack([*map(self._normalize, norms, np.hsplit(tapped, len(norms)))])
+            tapped = np.hstack([*map(self._weights.normalize, norms, np.hsplit(tapped, len(norms)))])
         return self._project(head.fuse, tapped)
 
     def _over_vocabulary(self, logits: Floats, states: Floats) -> Floats:
@@ -137,10 +137,3 @@ class NativeHead:
 
     def _project(self, part: Linear | None, rows: Floats) -> Floats:
         return self._projections[part].apply(self._weights.processor, rows) if part else rows
-
-    def _normalize(self, norm: Norm | None, rows: Floats) -> Floats:
-        if norm is None:
-            return rows
-        squares = np.square(rows).mean(-1, keepdims=True)
-        normed: Floats = rows / np.sqrt(squares + norm.epsilon) * self._weights.vectors[norm]
-        return normed

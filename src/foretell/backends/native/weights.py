@@ -122,6 +122,14 @@ class Weights:
         )
         return values if table.scale == 1 else values * np.float32(table.scale)
 
+    def normalize(self, norm: Norm | None, rows: Floats) -> Floats:
+        """For an RMSNorm that lies outside the decoder."""
+        if norm is None:
+            return rows
+        squares = np.square(rows).mean(-1, keepdims=True)
+        normed: Floats = rows / np.sqrt(squares + norm.epsilon) * self.vectors[norm]
+        return normed
+
     def _load(self, part: Part, source: WeightSource, changes: Changes) -> None:
         if isinstance(part, Table):
             self._load_table(part, source, changes)
