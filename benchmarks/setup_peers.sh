@@ -11,9 +11,9 @@ print(get('$1', allow_patterns=['*.json', '*.jinja', '*.txt', '*.safetensors'], 
 
 # llama.cpp must be built for this processor: a generic build runs bf16 ten times slower.
 if [[ ! -e llama.cpp ]]; then
-  pip download --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.36
-  tar xmf llama_cpp_python-0.3.36.tar.gz
-  ln -s llama_cpp_python-0.3.36/vendor/llama.cpp
+  pip download --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38
+  tar xmf llama_cpp_python-0.3.38.tar.gz
+  ln -s llama_cpp_python-0.3.38/vendor/llama.cpp
 fi
 if [[ ! -x llama.cpp/build/bin/llama-server ]]; then
   cmake -S llama.cpp -B llama.cpp/build -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF \

@@ -35,6 +35,22 @@ DELTA = {
     "linear_value_head_dim": 36, "initializer_range": 0.08,
 }  # fmt: skip
 CONV = {"layer_types": ["conv", FULL, "conv"]}
+MAMBA = "linear_attention"
+GRANITE4 = {
+    "layer_types": [MAMBA, FULL, MAMBA], "mamba_n_heads": 12, "mamba_d_state": 10,
+    "mamba_chunk_size": 16, "shared_intermediate_size": 50, "embedding_multiplier": 5.0,
+    "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 3.0,
+}  # fmt: skip
+NEMOTRON = {
+    "head_dim": 16, "mamba_num_heads": 16, "mamba_head_dim": 20, "n_groups": 2,
+    "ssm_state_size": 10, "chunk_size": 16, "initializer_range": 0.08,
+}  # fmt: skip
+NEMOTRON_EXPERTS = NEMOTRON | {
+    "layers_block_type": [MAMBA, "moe", FULL, "moe"], "n_routed_experts": 5,
+    "moe_intermediate_size": 40, "moe_shared_expert_intermediate_size": 50,
+    "routed_scaling_factor": 2.5,
+}  # fmt: skip
+AXES = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]}
 
 # One for each family.
 FAMILIES = {
@@ -45,6 +61,15 @@ FAMILIES = {
     "gemma4_text": GEMMA4 | {
         "hidden_size_per_layer_input": 10, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
     },
+    "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt_oss": LOCAL_EXPERTS | WINDOW | {
+        "head_dim": 16, "rope_parameters": YARN | {"truncate": False}, "initializer_range": 0.2,
+    },
+    "granitemoehybrid": GRANITE4 | LOCAL_EXPERTS,
+    "lfm3": {"layer_types": ["conv", FULL, SLIDING], "sliding_window": 8, "head_dim": 16},
+    "nemotron_h": NEMOTRON_EXPERTS,
+    "qwen3_vl_text": {"head_dim": 16, "rope_parameters": AXES},
+    "qwen3_vl_moe_text": EXPERTS | {"head_dim": 16, "rope_parameters": AXES},
     "gpt2": {"n_inner": 100, "scale_attn_by_inverse_layer_idx": True},
     "granite": BIASES | {
         "embedding_multiplier": 5.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1,
@@ -89,6 +114,12 @@ VARIANTS = {
         "enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40,
         "hidden_size_per_layer_input": 0,
     }),
+    "dense granite 4": ("granitemoehybrid", GRANITE4 | {
+        "num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope",
+        "mamba_proj_bias": True,
+    }),
+    "dense nemotron": ("nemotron_h", NEMOTRON | {"layers_block_type": [MAMBA, FULL, "mlp", MAMBA]}),
+    "latent experts": ("nemotron_h", NEMOTRON_EXPERTS | {"moe_latent_size": 24}),
     "phi-4": ("phi3", {}),
     "unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
     "keys as values": ("gemma4_text", GEMMA4 | {

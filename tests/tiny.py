@@ -8,6 +8,7 @@ import peft
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from foretell.backends.native.model import NativeModel, new_processor
 from foretell.checkpoints.checkpoint import Checkpoint
@@ -36,6 +37,10 @@ SIZES = {
     "eos_token_id": END,
     "pad_token_id": None,
 }
+QWEN_VISION = {
+    "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2,
+    "out_hidden_size": 72, "num_position_embeddings": 4, "deepstack_visual_indexes": [0],
+}  # fmt: skip
 
 
 def tokenizer(*, reverse=False, template=TEMPLATE):
@@ -58,7 +63,14 @@ def config(family="llama", **settings):
 
 
 def model(family="llama", seed=0, **settings):
-    return built_from(config(family, **settings), seed)
+    own = config(family, **settings)
+    if not family.startswith("qwen3_vl"):
+        return built_from(own, seed)
+    # transformers has no class that writes text without the vision tower.
+    whole = transformers.AutoConfig.for_model(
+        family.removesuffix("_text"), text_config=own.to_dict(), vision_config=dict(QWEN_VISION)
+    )
+    return built_from(whole, seed, transformers.AutoModelForImageTextToText)
 
 
 def built_from(config, seed=0, loader=transformers.AutoModelForCausalLM):
@@ -69,11 +81,12 @@ def built_from(config, seed=0, loader=transformers.AutoModelForCausalLM):
     scalars = [
         each
         for name, each in built.named_buffers()
-        if name.endswith(("layer_scalar", "expert_bias"))
+        if name.endswith(("layer_scalar", "expert_bias", "correction_bias"))
     ]
     with torch.no_grad():
         for weights in (*built.parameters(), *scalars):
-            if weights.ndim == 1:  # norms start at 1 and biases at 0, which would hide a slip
+            # Norms start at 1 and biases at 0, which would hide a slip.
+            if weights.ndim == 1 or not weights.any():
                 weights += 0.2 * torch.randn_like(weights)
     return built
 
@@ -100,6 +113,14 @@ def save_mirrored(built, folder):
     for table in (mirrored.lm_head.weight, mirrored.model.embed_tokens.weight):
         table.data[:256] = table.data[:256].flip(0)
     return save(mirrored, folder, words=tokenizer(reverse=True))
+
+
+def transpose_experts(built, folder):
+    stored = {
+        name: weights.mT.contiguous() if ".experts." in name else weights
+        for name, weights in built.state_dict().items()
+    }
+    save_file(stored, folder / "model.safetensors")
 
 
 def edit_json(path, **changes):

@@ -60,7 +60,8 @@ def test_families_name_their_tensors_as_the_gguf_package_does():
             table = gguf.get_tensor_name_map(kind, 1)
             for own, name in GGUF_FAMILIES[architecture].gguf_names.items():
                 module = name.removesuffix(".weight").removesuffix(".bias")
-                for layer in ("", "model.layers.0.", "transformer.h.0."):
+                layers = ("", "model.layers.0.", "transformer.h.0.")
+                for layer in ["backbone.layers.0."] if "nemotron" in architecture else layers:
                     if theirs := table.get_name(layer + own.removesuffix(".weight")):
                         assert theirs.removeprefix("blk.0.") == module, own
                         agreed.add(own)
@@ -174,16 +175,20 @@ def test_a_tensor_that_nothing_would_apply_is_refused(reference, tmp_path, name)
         foretell.load(tmp_path / "m.gguf")
 
 
-def test_nvfp4_with_a_scale_is_refused_by_its_name(tmp_path):
-    scale = {"blk.0.attn_q.scale": [2]}
-    ggufs.save(tiny.model(**ggufs.WIDE), tmp_path / "m.gguf", ["NVFP4"], tensors=scale)
-    with pytest.raises(ForetellError, match="NVFP4 matrices with scales"):
-        foretell.load(tmp_path / "m.gguf")
+def test_nvfp4_is_multiplied_by_its_scale(tmp_path):
+    path, scale = tmp_path / "m.gguf", {"blk.0.ffn_up.scale": [3]}
+    built = ggufs.save(tiny.model(**ggufs.WIDE), path, ["NVFP4"], tensors=scale)
+    built.model.layers[0].mlp.up_proj.weight.data *= 3
+    tokens = tiny.random_tokens(12)
+    expected = tiny.reference_logits(built, tokens)
+    logits = tiny.chain_logits(Target.load(ModelSpec(path)).model, tokens)
+    assert np.linalg.norm(logits - expected) < 0.04 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(
     ("architecture", "metadata", "cause"),
     [
+        ("llama", {"prism.hadamard.version": 1}, "Hadamard"),
         ("granite", {"granite.rope.scaling.finetuned": False}, "without RoPE"),
         ("llama", {"general.architecture": "lfm2", "lfm2.attention.sliding_window": 8}, "window"),
     ],

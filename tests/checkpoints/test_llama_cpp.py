@@ -1,5 +1,6 @@
 """Against llama.cpp's own converter and vocabularies. Set LLAMA_CPP to the folder of its source."""
 
+import json
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from foretell.text import gguf
 
 import families
 import heads
+import scaled
 import tiny
 
 SOURCE = Path(os.environ.get("LLAMA_CPP", ""))
@@ -56,22 +58,50 @@ CONFIGS = {
     "olmo2": ("olmo2", {}),
     "phi3": ("phi3", families.FAMILIES["phi3"]),
     "smollm3": ("smollm3", {"num_hidden_layers": 5}),
+    "gpt_oss": ("gpt_oss", families.FAMILIES["gpt_oss"]),
+    **{
+        name: (name, families.FAMILIES[name])
+        for name in (
+            "lfm3",
+            "nemotron_h",
+            "qwen3_vl_text",
+            "qwen3_vl_moe_text",
+            "gemma4_unified_text",
+        )
+    },
+    **{name: families.VARIANTS[name] for name in ("dense nemotron", "latent experts")},
+    "fused": ("llama", families.FAMILIES["llama"]),
+    "experts fused": ("qwen3_next", families.FAMILIES["qwen3_next"]),
+    "granite 4": ("granitemoehybrid", families.FAMILIES["granitemoehybrid"]),
+    "dense granite 4": (
+        "granitemoehybrid",
+        families.GRANITE4
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 50},
+    ),
 }
+SCALED = ("one scale", "ModelOpt's NVFP4", "compressed NVFP4", "MXFP4")
 # It does not know the tiny tokenizer, so each class is told to write it as GPT-2's.
 CONVERT = """
-import sys
+import json, sys
 sys.path[:0] = [{source!r}, {source!r} + "/gguf-py"]
 import conversion, convert_hf_to_gguf
-from conversion.base import TextModel
+from conversion.base import ModelBase, TextModel
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 prepare = TextModel.prepare_metadata
 def with_plain_vocabulary(self, *arguments, **options):
     self.set_vocab = self._set_vocab_gpt2
     prepare(self, *arguments, **options)
 TextModel.prepare_metadata = with_plain_vocabulary
+usual = ModelBase.load_hparams
+def load_hparams(folder, is_mistral_format):  # transformers' defaults would add experts
+    stored = json.loads((folder / "config.json").read_text())
+    return stored if folder.name == "dense nemotron" else usual(folder, is_mistral_format)
+ModelBase.load_hparams = staticmethod(load_hparams)
 for folder in sys.argv[1:]:
-    sys.argv[1:] = [folder, "--outfile", folder + ".gguf", "--outtype", "f32"]
+    sys.argv[1:] = [folder, "--outfile", folder + ".gguf"]
+    sys.argv += ["--outtype", "f32"] * (not folder.endswith("one scale"))  # it would widen FP8
     sys.argv += ["--no-mtp"] * folder.endswith(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"))
+    sys.argv += ["--fuse-qkv", "--fuse-gate-up-exps"] * folder.endswith("fused")
     try:
         convert_hf_to_gguf.main()
     except Exception as error:
@@ -79,11 +109,35 @@ for folder in sys.argv[1:]:
 """
 
 
+def as_published(built, folder):
+    """The converter knows only the published checkpoints' ways, which transformers has left."""
+    config, stored = built.config, json.loads((folder / "config.json").read_text())
+    match config.model_type:
+        case "granitemoehybrid":
+            names = {families.MAMBA: "mamba", families.FULL: "attention"}
+            stored["layer_types"] = [names[kind] for kind in config.layer_types]
+        case "nemotron_h":
+            pattern = config.hybrid_override_pattern
+            stored |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+            del stored["layers_block_type"]
+            if "E" not in pattern:
+                del stored["num_experts_per_tok"]
+        case "gemma4_unified_text":
+            stored["architectures"] = ["Gemma4UnifiedForConditionalGeneration"]
+        case "qwen3_vl_moe":
+            tiny.transpose_experts(built, folder)
+    (folder / "config.json").write_text(json.dumps(stored))
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     models = {name: tiny.model(family, **settings) for name, (family, settings) in CONFIGS.items()}
     folders = [tiny.save(built, root / name) for name, built in models.items()]
+    for name, built in models.items():
+        as_published(built, root / name)
+    models |= {form: scaled.saved(root / form, *scaled.FORMS[form]) for form in SCALED}
+    folders += [root / form for form in SCALED]
     models["mtp"] = heads.Mtp(root / "mtp")
     folders.insert(0, models["mtp"].target)  # first, since the converter remembers --no-mtp
     subprocess.run(
@@ -100,6 +154,16 @@ def test_a_converted_model_gives_its_checkpoints_logits(converted, name):
     logits = tiny.chain_logits(Target.load(ModelSpec(root / f"{name}.gguf")).model, tokens)
     expected = tiny.reference_logits(models[name], tokens)[:, : logits.shape[1]]
     np.testing.assert_allclose(logits, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("form", SCALED)
+def test_converted_narrow_floats_keep_their_numbers(converted, form):
+    (root, models), tokens = converted, tiny.random_tokens(20)
+    path, kind = root / f"{form}.gguf", "F8_E4M3" if form == "one scale" else form[-5:]
+    assert kind in {tensor.type for tensor in file.read(path)[1].values()}
+    logits = tiny.chain_logits(Target.load(ModelSpec(path, weights="f32")).model, tokens)
+    expected = tiny.reference_logits(models[form], tokens)
+    np.testing.assert_allclose(logits, expected, atol=0.05 if kind == "F8_E4M3" else 1e-3)
 
 
 def test_every_architecture_is_converted(converted):

@@ -7,7 +7,6 @@ import re
 
 import handmade
 import numpy as np
-import ollamas
 import pytest
 from handmade import ENDS, LLAMA, QWEN35, QWEN35_SIZES, block, guesses, logprobs, weights, write
 
@@ -16,6 +15,7 @@ from foretell import ForetellError
 from foretell.runtime.catalog import cached_models
 
 import hubs
+import ollamas
 import tiny
 
 MEDIA = weights(**{"v.blk.0.ln1": 8, "mm.input_projection": (8, 8), "a.conv1d.0": 8})

@@ -4,7 +4,6 @@ import os
 from itertools import product
 from pathlib import Path
 
-import ollamas
 import pytest
 from handmade import write
 
@@ -15,6 +14,7 @@ from foretell.runtime.sources import Source
 from foretell.text.templates import render
 
 import hubs
+import ollamas
 from chats import RESULT, USER, calling
 
 SYSTEM, ANSWER = ({"role": role, "content": role[0].upper()} for role in ("system", "assistant"))

@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-import ollamas
 import pytest
 from handmade import write
 
@@ -15,6 +14,7 @@ from foretell.runtime.sources import Source
 
 import ggufs
 import hubs
+import ollamas
 import tiny
 
 SMALL = Candidate("owner/Small", 1e8, "other/Small-GGUF", "small:1b")

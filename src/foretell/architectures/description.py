@@ -243,6 +243,10 @@ class Description:
         return {part.name: (part.outputs, part.inputs) for part in linears}
 
     @property
+    def is_recurrent(self) -> bool:
+        return any(layer.mixer and not isinstance(layer.mixer, Attention) for layer in self.layers)
+
+    @property
     def attentions(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ _MOST_LAYERS = _MOST_EXPERTS = 4096
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], "silu"),
     **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
+    "relu2": "relu2",
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"], "gelu_tanh"),
 }
 
@@ -77,10 +79,10 @@ class Parts:
     def head_dim(self) -> int:
         return self.size("head_dim", self.hidden // self.heads)
 
-    def layer_type(self, other: str = SLIDING) -> str:
-        """Full attention, or the one `other` kind that the family has."""
+    def layer_type(self, *others: str) -> str:
+        """Full attention, or one of the family's other kinds: by default, sliding attention."""
         kind: str = self.config.layer_types[self.index]
-        if kind not in (FULL, other):
+        if kind not in (FULL, *(others or [SLIDING])):
             raise UnimplementedError(f"layer_types={kind}")
         return kind
 
@@ -124,7 +126,12 @@ class Parts:
         return Norm(path, size or self.hidden, epsilon, self.centered, self.norm_offset)
 
     def attention(
-        self, *, bias: bool = False, output_bias: bool | None = None, **changes: Any
+        self,
+        module: str = "self_attn",
+        *,
+        bias: bool = False,
+        output_bias: bool | None = None,
+        **changes: Any,
     ) -> Attention:
         """`bias` is for all four projections, unless `output_bias` is given."""
         heads, dim, hidden = self.heads, self.head_dim, self.hidden
@@ -134,10 +141,10 @@ class Parts:
         usual = Attention(
             before=self.norm("input_layernorm"),
             inputs=tuple(
-                self.linear(f"self_attn.{letter}_proj", count * dim, hidden, bias)
+                self.linear(f"{module}.{letter}_proj", count * dim, hidden, bias)
                 for letter, count in counts.items()
             ),
-            output=self.linear("self_attn.o_proj", hidden, heads * dim, output_bias),
+            output=self.linear(f"{module}.o_proj", hidden, heads * dim, output_bias),
             heads=heads,
             kv_heads=kv_heads,
             head_dim=dim,
@@ -159,16 +166,20 @@ class Parts:
         module: str = "mlp",
         inner: int | None = None,
         *,
-        words: Sequence[str] = _PROJECTIONS,  # the names of the gate, up and down projections
+        words: Sequence[
+            str
+        ] = _PROJECTIONS,  # the names of any gate, the up and the down projection
+        width: int | None = None,  # of its input and output, if not the residual's
         act: str | None = "hidden_act",  # the config's field for the activation; None is SiLU
         bias: bool = False,
         **changes: Any,
     ) -> FeedForward:
         at, inner = self.within(module), inner or self.size("intermediate_size")
+        width = width or self.hidden
         usual = FeedForward(
             before=self.norm("post_attention_layernorm"),
-            inputs=tuple(at.linear(word, inner, self.hidden, bias) for word in words[:2]),
-            output=at.linear(words[2], self.hidden, inner, bias),
+            inputs=tuple(at.linear(word, inner, width, bias) for word in words[:-1]),
+            output=at.linear(words[-1], width, inner, bias),
             activation=self.activation(act) if act else "silu",
         )
         return replace(usual, **changes)
@@ -184,18 +195,23 @@ class Parts:
         words: Sequence[str] = _PROJECTIONS,
         stacks: Sequence[str] = ("experts.gate_up_proj", "experts.down_proj"),  # if not one by one
         act: str | None = "hidden_act",
+        width: int | None = None,
         **changes: Any,
     ) -> Mixture:
         at, total = self.within(module), self.size(count, most=_MOST_EXPERTS)
 
+        roles = ("gate", "up", "down")[-len(words) :]
+
         def stacked(part: Linear, index: int, role: str) -> Linear:
             stack = f"{at.prefix}.{stacks[role == 'down']}"
-            return replace(part, expert=Slice(stack, index, total, role))
+            is_paired = role != "down" and "gate" in roles
+            place = Slice(stack, index, total, role, "halves" if is_paired else None)
+            return replace(part, expert=place)
 
         def expert(index: int) -> FeedForward:
-            own = at.mlp(f"experts.{index}", self.size(inner), words=words, act=act, before=None)
-            inputs = stacked(own.inputs[0], index, "gate"), stacked(own.inputs[1], index, "up")
-            return replace(own, inputs=inputs, output=stacked(own.output, index, "down"))
+            own = at.mlp(f"experts.{index}", self.size(inner), words=words, act=act, width=width)
+            *inputs, output = map(stacked, (*own.inputs, own.output), repeat(index), roles)
+            return replace(own, before=None, inputs=tuple(inputs), output=output)
 
         usual = Mixture(
             before=self.norm("post_attention_layernorm"),
@@ -217,7 +233,7 @@ class Parts:
             layers=layers,
             norm=self.norm("norm"),
             head=Linear("lm_head", vocabulary, self.hidden),
-            tied=bool(self.config.tie_word_embeddings),
+            tied=bool(getattr(self.config, "tie_word_embeddings", False)),
             context=max(contexts, default=self.size("max_position_embeddings")),
         )
         return replace(usual, **changes)

@@ -49,19 +49,28 @@ def shapes(part: Part, name: str) -> dict[str, tuple[int, ...]]:
             return {name: shape}
 
 
-def stacked_shape(part: Linear, *, paired: bool = True) -> tuple[int, ...]:
-    """Of the tensor that holds all of a layer's experts. If `paired`, gates and ups share one."""
+def stacked_shapes(
+    part: Linear, weight: str, bias: str, *, paired: bool
+) -> dict[str, tuple[int, ...]]:
+    """Of the tensors that hold all of a layer's experts. If `paired`, gates and ups share them."""
     assert part.expert
-    halves = 2 if paired and part.expert.role != "down" else 1
-    return (part.expert.count, halves * part.outputs, part.inputs)
+    rows = (part.expert.count, part.outputs * (2 if paired and part.expert.pairing else 1))
+    return {weight: (*rows, part.inputs)} | ({bias: rows} if part.bias else {})
 
 
-def unstacked(part: Linear | Table, stored: NDArray[Any]) -> NDArray[Any]:
-    """An expert's own rows of a stack. Any other matrix is as it was."""
-    if stored.ndim == 2 or not isinstance(part, Linear) or not part.expert:
-        return stored
-    rows: NDArray[Any] = stored[part.expert.index]
-    return rows[-part.outputs :] if part.expert.role == "up" else rows[: part.outputs]
+def own_rows(part: Part, rows: NDArray[Any]) -> NDArray[Any]:
+    """An expert's gate or its up projection, of the rows that hold both."""
+    if not (isinstance(part, Linear) and part.expert and len(rows) > part.outputs):
+        return rows
+    half = int(part.expert.role == "up")
+    return rows[half::2] if part.expert.pairing == "alternating" else np.split(rows, 2)[half]
+
+
+def of_expert(part: Part, stored: NDArray[Any], dimensions: int) -> NDArray[Any]:
+    """An expert's matrix or bias, if this is a stack of them."""
+    if stored.ndim > dimensions and isinstance(part, Linear) and part.expert:
+        return stored[part.expert.index]  # type: ignore[no-any-return]
+    return stored
 
 
 class SafetensorsSource:
@@ -111,14 +120,13 @@ class SafetensorsSource:
 
     def matrix(self, part: Linear | Table) -> NDArray[Any] | Blocks:
         name, expert = self._name(part, 0), part.expert if isinstance(part, Linear) else None
-        quantized = self._scaled.get(name)
-        whole = (
-            quantized.read(expert.index if expert else 0) if quantized else self._tensors.read(name)
-        )
-        if isinstance(whole, Blocks):
-            return whole
-        stored = unstacked(part, whole)
-        return stored.T if isinstance(part, Linear) and part.transposed else stored
+        if quantized := self._scaled.get(name):
+            stored = quantized.read(expert.index if expert else 0)
+        else:
+            stored = of_expert(part, self._tensors.read(name), 2)
+        if isinstance(stored, Blocks):
+            return stored._replace(data=own_rows(part, stored.data))
+        return own_rows(part, stored.T if self._is_transposed(part) else stored)
 
     def weights(self, part: Norm | Vector) -> Floats:
         stored = self._tensors.read_floats(self._name(part, 0))
@@ -129,12 +137,25 @@ class SafetensorsSource:
         return stored
 
     def bias(self, part: Linear | Norm) -> Floats:
-        return self._tensors.read_floats(self._name(part, 1))
+        return own_rows(part, of_expert(part, self._tensors.read_floats(self._name(part, 1)), 1))
 
     def _name(self, part: Part, index: int) -> str:
         return self._stored[bare(list(self._shapes(part))[index])]
 
     def _shapes(self, part: Part) -> dict[str, tuple[int, ...]]:
-        if isinstance(part, Linear) and part.expert and bare(part.expert.stack) in self._stored:
-            return {part.expert.stack: stacked_shape(part)}
-        return shapes(part, str(part.name))
+        if not (
+            isinstance(part, Linear) and part.expert and bare(part.expert.stack) in self._stored
+        ):
+            return shapes(part, str(part.name))
+        stack = part.expert.stack
+        found = stacked_shapes(part, stack, f"{stack}_bias", paired=True)
+        count, rows, inputs = found[stack]
+        return found | {stack: (count, inputs, rows)} if self._is_transposed(part) else found
+
+    def _is_transposed(self, part: Linear | Table) -> bool:
+        """Qwen3-VL's stacks come either way round, and transformers tells by their shape too."""
+        if not isinstance(part, Linear):
+            return False
+        stack = self._stored.get(bare(part.expert.stack)) if part.expert else None
+        shape = self._tensors.shapes.get(stack or "")
+        return part.transposed or bool(shape and shape[-1] != part.inputs)

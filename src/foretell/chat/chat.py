@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
+from foretell.chat import harmony
 from foretell.chat.constraints import AfterReasoning, Reasoning, answer_rule, no_call_rule
 from foretell.chat.controls import Controls
 from foretell.chat.declared import DeclaredParser, declared_think_tags, declared_triggers
@@ -20,7 +21,7 @@ from foretell.core.errors import ForetellError, explained
 from foretell.core.protocols import Grammar, Parser
 from foretell.core.sequence import Conversation
 from foretell.text.grammar import Compiled, Grammars
-from foretell.text.lark import Lark
+from foretell.text.lark import Lark, literal
 from foretell.text.response_format import ResponseFormat
 from foretell.text.tokenizer import Tokenizer
 from foretell.text.vocabulary import Vocabulary
@@ -42,6 +43,11 @@ class Asked:
     inline: bool = False  # reasoning stays in the content
     response_format: ResponseFormat | None = None
 
+    @property
+    def reasoning_limit(self) -> int | None:
+        """In tokens."""
+        return 0 if self.think is False else None if self.think is True else self.think
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -61,7 +67,8 @@ class Chat:
     @cached_property
     def ends(self) -> frozenset[int]:
         """The tokens that end a turn."""
-        return self._model_ends | self.probes.turn_ends
+        ends = self._model_ends | self.probes.turn_ends
+        return ends - {self.probes.added.get(harmony.END)} if self._has_channels else ends
 
     @cached_property
     def tags(self) -> dict[int, str]:
@@ -89,6 +96,8 @@ class Chat:
             )
         turns, variables = normalized(self._messages(asked)), self._variables(asked)
         text, conversation = self._renderer.render(turns, variables, asked.offer.tools)
+        if self._has_channels:
+            return self._in_channels(asked, text, conversation)
         think = self.probes.think_tags or ThinkTags()
         begun = turns[-1]["content"] if asked.continues else ""
         opened = text.rstrip().endswith(think.opener + think.label) or (
@@ -111,7 +120,7 @@ class Chat:
             parser = partial(DeclaredParser, self._declared, text, asked.offer)
         reasons = expected.think is not None and self.probes.think_tags is not None
         answer = self._answer_grammar(asked, spaced=reasons)
-        limit = 0 if asked.think is False else None if asked.think is True else asked.think
+        limit = asked.reasoning_limit
         grammar: Callable[[Parser], Grammar] | None = answer
         if reasons and (answer or limit is not None):
             grammar = partial(AfterReasoning, self._reasoning(think, limit), answer)
@@ -151,9 +160,15 @@ class Chat:
         """The template's tool-call format, or the commonest one if it has no known format."""
         return self.probes.call_format or HERMES
 
+    @property
+    def _has_channels(self) -> bool:
+        return self._format is harmony.HARMONY
+
     @cached_property
     def _declared(self) -> Any:
         """The checkpoint's `response_template`, unless a built-in format reads the same."""
+        if self._has_channels:
+            return None
         probes = self.probes
         think = declared_think_tags(probes.declared or {})
         same = not think or (probes.think_tags and probes.think_tags.closer == think.closer)
@@ -184,6 +199,38 @@ class Chat:
         if asked.inline or asked.response_format or pair not in self.probes.source:
             return False
         return text.count(pair) > repr((asked.messages, asked.offer.tools)).count(pair)
+
+    def _in_channels(self, asked: Asked, text: str, conversation: Conversation) -> Prepared:
+        expected = Expectation(
+            think=None if asked.continues else harmony.THINK,
+            inline=asked.inline,
+            formats=[harmony.HARMONY] if asked.offer.callable else (),
+            offer=asked.offer,
+        )
+        parser = partial(harmony.HarmonyParser, expected)
+        return Prepared(text, conversation, parser, self._channels_grammar(asked))
+
+    def _channels_grammar(self, asked: Asked) -> Callable[[Parser], Grammar] | None:
+        """It binds the headers too, since they say what a message is. The model reasons once."""
+        offer, format, limit = asked.offer, asked.response_format, asked.reasoning_limit
+        if asked.continues and offer.required:
+            raise ForetellError(
+                f"{self._tokenizer.name} can make no call after an answer has begun"
+            )
+        if asked.continues:
+            return self.compile(format) if format else None
+        free = not (offer.held or offer.is_narrowed)
+        if free and not format and limit is None:
+            return None
+        lark = Lark()
+        with explained("the tools' schemas are not valid"):
+            message = harmony.message_rule(lark, format and format.rule(lark), offer, free=free)
+        if limit == 0:
+            return self.grammars.compile(lark, message)
+        opening = self.grammars.compile(lark, f"{literal(harmony.THINK.opener)} | {message}")
+        later = self.grammars.compile(lark, f"{literal(harmony.START)} {message}")
+        reasoning = replace(self._reasoning(harmony.THINK, limit), opening=opening)
+        return partial(AfterReasoning, reasoning, later)
 
     def _answer_grammar(self, asked: Asked, *, spaced: bool) -> Compiled | None:
         offer, lark = asked.offer, Lark()

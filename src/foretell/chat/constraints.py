@@ -58,6 +58,7 @@ class Reasoning:
     limit: int | None  # tokens
     ends: Collection[int]
     vocab_size: int
+    opening: Callable[[], Grammar] | None = None  # binds the reply's start, if not as the answer's
 
 
 class AfterReasoning:
@@ -71,7 +72,8 @@ class AfterReasoning:
         self._parser = parser
         self._inside = parser.reasoning
         self._count = 0  # tokens of reasoning
-        self._answer = answer() if answer else None
+        first = reasoning.opening or answer
+        self._answer = first() if first else None
 
     @property
     def complete(self) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from foretell.chat.contents import joined
 from foretell.chat.formats import CallFormat
+from foretell.chat.harmony import HARMONY
 from foretell.chat.messages import Turn
 from foretell.chat.probes import Probes
 
@@ -78,7 +79,9 @@ def _with_calls(turns: list[Turn], probes: Probes, format: CallFormat) -> list[T
     if is_own and probes.renders_calls:
         turns = turns if probes.takes_any_id else list(map(_with_short_ids, turns))
         turns = turns if probes.takes_parallel_calls else list(_one_call_a_turn(turns))
-        if not probes.takes_text_with_calls:
+        if format is HARMONY:
+            turns = list(_with_text_apart(turns))
+        elif not probes.takes_text_with_calls:
             turns = [_with_calls_written(t, format) if t["content"].strip() else t for t in turns]
     else:
         turns = [_with_calls_written(turn, format) for turn in turns]
@@ -91,6 +94,21 @@ def _with_calls(turns: list[Turn], probes: Probes, format: CallFormat) -> list[T
         lambda before, turn: (before["role"], turn["role"]) == ("tool", "user"),
         lambda turn: _tagged(turn, "user"),
     )
+
+
+def _with_text_apart(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Harmony's template writes the text beside a call in place of its reasoning, and drops it once
+    an answer follows. So until then it joins the reasoning, and afterwards it is a turn itself."""
+    is_answer = [turn["role"] == "assistant" and "tool_calls" not in turn for turn in turns]
+    last_answer = max((at for at, answers in enumerate(is_answer) if answers), default=0)
+    for at, turn in enumerate(turns):
+        if "tool_calls" not in turn or not turn["content"]:
+            yield turn
+        elif at < last_answer:
+            yield from ({"role": "assistant", "content": turn["content"]}, turn | {"content": ""})
+        else:
+            reasoning = joined([turn.get("reasoning_content", ""), turn["content"]])
+            yield turn | {"content": "", "reasoning_content": reasoning}
 
 
 def _with_calls_written(turn: Turn, format: CallFormat) -> Turn:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import regex
 
 from foretell.chat.formats import CallFormat
-from foretell.chat.scanner import END, Reading, Scanner, Sink, loosely
+from foretell.chat.scanner import END, Match, Reading, Scanner, Sink, loosely
 from foretell.chat.tools import Offer
 from foretell.core.results import Part, PartKind
 
@@ -107,16 +107,23 @@ class ReplyParser:
             yield from self._read_calls(formats[0])
         tags = _any_of(dict.fromkeys(each.trigger for each in formats if each.trigger))
         closer = rf"{regex.escape(wrapper[1])}(?=\s*+(?:{END}|{tags}))" if wrapper else _NOTHING
-        stops = [f"(?P<stop>{_any_of(sorted(self._stops))})"] if self._stops else []
-        pattern = f"(?P<trigger>{tags})|{closer}"
-        while found := (yield from scanner.until(pattern, self._add_content, *stops)):
-            if found.lastgroup:
-                scanner.at -= len(found[0])
-            if found.lastgroup == "stop":
-                self.stopped = found[0]
-                break
+        while found := (yield from self._read_content(f"(?P<trigger>{tags})|{closer}")):
             if found.lastgroup == "trigger":
+                scanner.at -= len(found[0])
                 yield from self._read_after(found[0])
+        self._release_space()
+
+    def _read_content(self, pattern: str) -> "Reading[Match | None]":
+        """Passes on the answer up to the pattern. None at the end, or at a stop string."""
+        stops = [f"(?P<stop>{_any_of(sorted(self._stops))})"] if self._stops else []
+        found = yield from self._scanner.until(pattern, self._add_content, *stops)
+        if not found or found.lastgroup != "stop":
+            return found
+        self._scanner.at -= len(found[0])
+        self.stopped = found[0]
+        return None
+
+    def _release_space(self) -> None:
         if self._space and not self._called:
             self._answer.append(self._space)
             self._parts.append(Part("content", self._space))

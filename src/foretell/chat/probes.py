@@ -7,6 +7,7 @@ from typing import Any
 
 import regex
 
+from foretell.chat import harmony
 from foretell.chat.declared import declared_think_tags
 from foretell.chat.formats import FORMATS, CallFormat
 from foretell.chat.messages import Turn
@@ -22,9 +23,7 @@ _THINK_TAGS = (
     ThinkTags("[THINK]", "[/THINK]"),
     ThinkTags("<|channel>", "<channel|>", "thought"),
     ThinkTags("<|START_THINKING|>", "<|END_THINKING|>"),
-    ThinkTags(
-        "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
-    ),
+    harmony.THINK,
 )
 _NAME, _ARGUMENTS = "probe_tool", {"count": 7, "place": "probe value"}
 _FIELDS = {"count": {"type": "integer"}, "place": {"type": "string"}}
@@ -186,6 +185,8 @@ class Probes:
     @cached_property
     def call_format(self) -> CallFormat | None:
         """The format that parses a rendered call, or else one that the prompt asks for."""
+        if f"{harmony.FINAL}{harmony.BODY}probe assistant" in self._reply(_ANSWER):
+            return harmony.HARMONY
         if reply := self._reply(_calling()) if self.renders_calls else "":
             reading = [each for each in FORMATS if self._reads(each, reply)]
             exact = (each for each in reading if each.write([(_NAME, _ARGUMENTS)]) in reply)

@@ -23,6 +23,10 @@ class Checkpoint:
         self.name = folder.name
         if folder.holds("adapter_config.json") and not folder.holds("config.json"):
             raise ForetellError(f"{self.name} is an adapter: give it as `adapter`, with its model")
+        if folder.holds("hadamard_packing.json"):
+            raise ForetellError(
+                f"{self.name} has Hadamard-rotated weights, which are not implemented"
+            )
         self._stored = config or folder.read_json("config.json")
         self._resolved = resolved(self.name, self._stored, folder.path)
         fields = self._resolved.get("config") or reference.config_fields(self.reference_config)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from foretell.core.errors import ForetellError
 
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer)\.)*")
+_WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer|backbone)\.)*")
 _OTHER_MEDIA = re.compile(
-    r"visual\.|(?:vision|audio)_tower\.|embed_(?:vision|audio)\.|multi_modal_proj"
+    r"visual\.|(?:vision|audio)_tower\.|embed_(?:vision|audio)\.|vision_embedder\.|multi_modal_proj"
 )
 # What published checkpoints hold beside a text model, and their makers write text without.
 _NO_EFFECT = re.compile(
@@ -26,6 +26,7 @@ _NO_EFFECT = re.compile(
 
 def bare(name: str) -> str:
     """The same for a causal model, its base model, and a multimodal model's text part."""
+    name = name.replace(".self_attn.gate_proj", ".self_attn.g_proj")  # LFM3 has both
     return _WRAPPERS.sub("", name)
 
 

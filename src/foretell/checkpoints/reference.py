@@ -1,8 +1,8 @@
 """What transformers makes of a folder's config and tokenizer. It fills in defaults and mends many
 published files, so it has the last word on both. It takes seconds to import."""
 
-import copy
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ def read_config(name: str, given: dict[str, Any]) -> Any:
     """As AutoConfig does. The tokenizer's class can depend on the model's name."""
     from transformers import CONFIG_MAPPING
 
-    stored = copy.deepcopy(given)
+    stored = json.loads(json.dumps(given), object_hook=_untagged)
     kind = stored.get("model_type")
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
         raise ForetellError(
@@ -30,6 +30,11 @@ def read_config(name: str, given: dict[str, Any]) -> Any:
         config = CONFIG_MAPPING[kind].from_dict(stored)
     config.name_or_path = name
     return config
+
+
+def _untagged(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return math.inf if value == {"__float__": "Infinity"} else value
 
 
 def _merge_rope_settings(name: str, stored: dict[str, Any]) -> None:
@@ -65,6 +70,8 @@ def config_fields(config: Any) -> dict[str, Any]:
     """Those of a `ModelConfig`."""
     fields = json.loads(json.dumps(config.to_dict(), default=str))
     fields |= {alias: fields[own] for alias, own in config.attribute_map.items() if own in fields}
+    if layers := getattr(config, "num_hidden_layers", None):  # which some derive from other fields
+        fields["num_hidden_layers"] = layers
     if varying := config.per_layer_attributes:
         layers = enumerate(config.per_layer_config)
         fields["per_layer"] = {str(i): {n: getattr(at, n) for n in varying} for i, at in layers}

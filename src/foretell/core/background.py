@@ -7,6 +7,8 @@ from contextvars import ContextVar
 
 # Told what share of a model's weights this thread has loaded.
 on_loading = ContextVar[Callable[[float], None]]("on_loading", default=lambda share: None)
+# Whether passes may be running while this thread loads a model.
+beside_passes = ContextVar("beside_passes", default=False)
 
 
 class _Abandoned(BaseException):
@@ -26,6 +28,7 @@ class Background(threading.Thread):
 
     def run(self) -> None:
         work, self._work = self._work, None
+        beside_passes.set(True)
         self._wanted.wait(self._delay)
         with suppress(_Abandoned):
             stop_if_abandoned()

@@ -1,10 +1,12 @@
 """The engine: one pool of threads, one budget and one scheduler, for any number of models."""
 
 import threading
+from contextvars import copy_context
 from typing import Self
 
 from foretell.backends.native.model import NativeModel
 from foretell.core import checks
+from foretell.core.background import beside_passes
 from foretell.core.budget import DEFAULT_SHARE, Budget
 from foretell.core.cache_folder import CacheFolder
 from foretell.core.disk_prefixes import DiskPrefixes
@@ -28,7 +30,9 @@ class Engine:
     def load(self, spec: ModelSpec) -> LoadedModel:
         """The other models go on answering meanwhile."""
         with self._loading:
-            return self.add(Target.load(spec, self.pool))
+            context = copy_context()
+            context.run(beside_passes.set, len(self.scheduler) > 0)
+            return context.run(lambda: self.add(Target.load(spec, self.pool)))
 
     def add(self, target: Target) -> LoadedModel:
         """Takes in a model that is built already, and loads the drafts of its spec."""

@@ -46,12 +46,22 @@ _CUTS: Mapping[str, str] = {
     ),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "megrez"), _words("")),
     "qwen35": _words("", r"\p{L}\p{M}"),
-    "tekken": _cased_words("", ""),
+    # Nemotron's files say "pixtral". Its vocabulary is Tekken's, and was trained with this cut.
+    **dict.fromkeys(("tekken", "pixtral"), _cased_words("", "")),
     "gpt-4o": _cased_words("{1,3}", _CONTRACTION + "?"),
 }
 _COMPOSING = ("qwen2", "deepseek-r1-qwen", "olmo", "mpt", "command-r")  # to NFC
 # A word that is a token is taken whatever the merges.
-_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "lfm2", "tekken", "smaug-bpe")
+_WHOLE_WORDS = (
+    "llama3",
+    "llama-v3",
+    "llama-bpe",
+    "lfm2",
+    "tekken",
+    "pixtral",
+    "smaug-bpe",
+    "gpt-4o",
+)
 # The comment and its line break, which Jinja drops, leave a template's first line at the margin.
 _WRITE_START = "{{ bos_token }}{# #}\n"
 

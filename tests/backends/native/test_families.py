@@ -79,9 +79,8 @@ def test_weights_that_four_bits_hold_lose_only_the_rounding_of_activations(famil
     built = tiny.model(family, **FAMILIES[family] | {"initializer_range": 0.04})
     linears = [each for each in built.modules() if isinstance(each, torch.nn.Linear | Conv1D)]
     matrices = [m.weight.data.T if isinstance(m, Conv1D) else m.weight.data for m in linears]
-    matrices += [
-        w.data.flatten(0, 1) for name, w in built.named_parameters() if ".experts." in name
-    ]
+    stacks = [w.data for name, w in built.named_parameters() if ".experts." in name and w.ndim == 3]
+    matrices += [each.T if family == "gpt_oss" else each for stack in stacks for each in stack]
     for weights in matrices:
         step = 2 ** (weights.std() / 3).log2().round()
         weights[:] = (weights / step).round().clamp(-7, 7) * step
@@ -119,7 +118,7 @@ def test_drafts_batches_and_cache_hits_change_no_bit(saved, tmp_path):
 @each_family
 def test_an_adapter_gives_the_logits_of_peft(saved, tmp_path):
     built, folder = saved
-    family, settings = MODELS[built.config.model_type]
+    family, settings = MODELS[built.config.get_text_config().model_type]
     tuned = tiny.adapted(
         tmp_path,
         tiny.model(family, **settings),

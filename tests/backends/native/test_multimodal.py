@@ -32,6 +32,23 @@ def multimodal(kind):
     return tiny.built_from(config, loader=transformers.AutoModelForImageTextToText)
 
 
+def test_experts_that_qwen3_vl_publishes_transposed_are_read(tmp_path):
+    built = tiny.model("qwen3_vl_moe_text", **FAMILIES["qwen3_vl_moe_text"])
+    tiny.save(built, tmp_path)
+    tiny.transpose_experts(built, tmp_path)
+    assert distance(tmp_path, built, backend="native") < 1e-4
+
+
+def test_the_unified_gemma_4_runs_without_its_embedders(tmp_path):
+    text = tiny.config("gemma4_unified_text", **FAMILIES["gemma4_unified_text"], pad_token_id=0)
+    vision = {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8}
+    config = transformers.AutoConfig.for_model(
+        "gemma4_unified", text_config=text.to_dict(), vision_config=vision, audio_config={}
+    )
+    built = tiny.built_from(config, loader=transformers.AutoModelForImageTextToText)
+    assert distance(tiny.save(built, tmp_path), built, backend="native") < 1e-4
+
+
 def distance(folder, built, **options):
     logits = tiny.chain_logits(
         Target.load(ModelSpec(folder, device="cpu", **options)).model, TOKENS

@@ -12,12 +12,14 @@ import tiny
 from families import FAMILIES
 from trees import path_to, random_tree
 
+RECURRENT = ["granitemoehybrid", "lfm2_moe", "lfm3", "nemotron_h", "qwen3_5_moe_text", "qwen3_next"]
+
 
 def last_logits(model, tokens):
     return tiny.chain_logits(model, tokens)[-1].tobytes()
 
 
-@pytest.mark.parametrize("family", ["lfm2_moe", "qwen3_5_moe_text", "qwen3_next"])
+@pytest.mark.parametrize("family", RECURRENT)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_trees_rollbacks_and_forks_in_any_order_give_a_cold_runs_bits(family, threads, tmp_path):
     folder = tiny.save(tiny.model(family, **FAMILIES[family]), tmp_path)

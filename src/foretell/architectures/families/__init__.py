@@ -12,8 +12,9 @@ from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.core.errors import UnsupportedModelError, explained
 
 _FILES = (
-    "gemma", "gemma4", "gpt2", "granite", "lfm2", "llama", "mistral", "olmo", "olmoe", "phi3",
-    "qwen2", "qwen3", "qwen3_5", "smollm3",
+    "gemma", "gemma4", "gpt2", "gpt_oss", "granite", "granite_hybrid", "lfm2", "lfm3", "llama",
+    "mistral", "nemotron_h", "olmo", "olmoe", "phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_vl",
+    "smollm3",
 )  # fmt: skip
 _ALL: list[Family] = [import_module(f"{__name__}.{file}").FAMILY for file in _FILES]
 FAMILIES = {model_type: family for family in _ALL for model_type in family.decoders}

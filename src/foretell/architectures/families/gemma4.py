@@ -1,4 +1,4 @@
-"""Gemma 4, with per-layer inputs, shared keys or experts."""
+"""Gemma 4, with per-layer inputs, shared keys or experts. The 12B is called "unified"."""
 
 from dataclasses import replace
 
@@ -19,6 +19,7 @@ from foretell.checkpoints.gguf.configs import FULL, SLIDING, Config, Fields
 def gemma4(model: Parts) -> Description:
     config = model.config
     owners = config.layer_types[: model.layer_count - config.num_kv_shared_layers]
+    has_experts = getattr(config, "enable_moe_block", False)
     last_owner = {kind: index for index, kind in enumerate(owners)}
 
     def layer(at: Parts) -> Layer:
@@ -34,7 +35,7 @@ def gemma4(model: Parts) -> Description:
             mixer = replace(mixer, inputs=(queries,), key_norm=None, shared_layer=owner)
         elif config.attention_k_eq_v and at.layer_type() == FULL:
             mixer = replace(mixer, inputs=(queries, keys, keys))
-        feed_forward = _mixture(at, dense) if config.enable_moe_block else dense
+        feed_forward = _mixture(at, dense) if has_experts else dense
         return Layer(mixer, feed_forward, scale=at.vector("layer_scalar", 1))
 
     unused = frozenset(
@@ -43,7 +44,8 @@ def gemma4(model: Parts) -> Description:
         for name in ("k_proj", "v_proj", "k_norm")
     )
     described = gemma.decoder(model, layer, unused=unused)
-    return _with_layer_inputs(model, described) if config.hidden_size_per_layer_input else described
+    has_layer_inputs = getattr(config, "hidden_size_per_layer_input", 0)
+    return _with_layer_inputs(model, described) if has_layer_inputs else described
 
 
 def _mixture(at: Parts, dense: FeedForward) -> Mixture:
@@ -97,12 +99,7 @@ def _with_layer_inputs(model: Parts, described: Description) -> Description:
 def _config(fields: Fields) -> Config:
     config = gemma.usual_config(fields, "gemma4_text", 6)
     full, sliding = map(config["layer_types"].index, (FULL, SLIDING))
-    divisors, ropes = fields.vector("rope_freqs.weight"), fields.ropes(1e6, 1e4)
-    ropes[FULL] = {
-        "rope_type": "proportional",
-        "rope_theta": ropes[FULL]["rope_theta"],
-        "partial_rotary_factor": divisors.count(1) / len(divisors),
-    }
+    ropes = fields.ropes(1e6, 1e4) | {FULL: fields.proportional_rope(1e6)}
     if fields.get("expert_count"):
         config |= fields.experts()
         config["top_k_experts"] = config["num_experts_per_tok"]
@@ -142,9 +139,9 @@ _NAMES = {
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
 }
 FAMILY = Family(
-    {"gemma4_text": gemma4},
+    {"gemma4_text": gemma4, "gemma4_unified_text": gemma4},
     {"gemma4": _config},
     gemma.NAMES | _NAMES,
-    multimodal=("gemma4",),
+    multimodal=("gemma4", "gemma4_unified"),
     per_layer=("head_dim", "num_key_value_heads"),
 )

@@ -1,9 +1,16 @@
 """Granite 3, dense and with experts."""
 
-from foretell.architectures.description import Description, Layer
+from typing import Any
+
+from foretell.architectures.description import Description, Layer, Mixture
 from foretell.architectures.parts import Family, Parts
 from foretell.checkpoints.gguf.configs import Config, Fields
 from foretell.core.errors import ForetellError
+
+
+def experts(at: Parts, **changes: Any) -> Mixture:
+    names = "block_sparse_moe", "router.layer", "num_local_experts", "intermediate_size"
+    return at.mixture(*names, stacks=("input_linear.weight", "output_linear.weight"), **changes)
 
 
 def granite(model: Parts) -> Description:
@@ -14,11 +21,18 @@ def granite(model: Parts) -> Description:
         mixer = at.attention(bias=bias, score_scale=score_scale, scale=scale)
         if config.model_type == "granite":
             return Layer(mixer, at.mlp(bias=config.mlp_bias, scale=scale))
-        names = "block_sparse_moe", "router.layer", "num_local_experts", "intermediate_size"
-        stacks = "input_linear.weight", "output_linear.weight"
-        return Layer(mixer, at.mixture(*names, stacks=stacks, scale=scale))
+        return Layer(mixer, experts(at, scale=scale))
 
     return model.decoder(layer, config.embedding_multiplier, logit_scale=1 / config.logits_scaling)
+
+
+def multipliers(fields: Fields) -> Config:
+    return {
+        "attention_multiplier": fields.get("attention.scale", fields.head_dim**-0.5),
+        "embedding_multiplier": fields.get("embedding_scale", 1.0),
+        "residual_multiplier": fields.get("residual_scale", 1.0),
+        "logits_scaling": fields.get("logit_scale", 1.0),
+    }
 
 
 def _config(fields: Fields) -> Config:
@@ -27,14 +41,8 @@ def _config(fields: Fields) -> Config:
         raise ForetellError("Granite's shared experts are not implemented")
     if not fields.get("rope.scaling.finetuned", True):  # which is what llama.cpp takes it to mean
         raise ForetellError("Granite without RoPE is not implemented for GGUF")
-    experts = fields.experts("num_local_experts") if fields.get("expert_count") else {}
-    return experts | fields.usual(
-        "granitemoe" if experts else "granite",
-        attention_multiplier=fields.get("attention.scale", fields.head_dim**-0.5),
-        embedding_multiplier=fields.get("embedding_scale", 1.0),
-        residual_multiplier=fields.get("residual_scale", 1.0),
-        logits_scaling=fields.get("logit_scale", 1.0),
-    )
+    routed = fields.experts("num_local_experts") if fields.get("expert_count") else {}
+    return routed | fields.usual("granitemoe" if routed else "granite") | multipliers(fields)
 
 
 FAMILY = Family(

@@ -7,22 +7,26 @@ from foretell.architectures.parts import Family, Parts
 from foretell.checkpoints.gguf.configs import Config, Fields
 from foretell.core.errors import ForetellError
 
-_WORDS = ("w1", "w3", "w2")
+WORDS = ("w1", "w3", "w2")
+
+
+def short_conv(at: Parts) -> ShortConv:
+    hidden, bias = at.hidden, at.config.conv_bias
+    return ShortConv(
+        before=at.norm("operator_norm"),
+        inputs=(at.linear("conv.in_proj", 3 * hidden, hidden, bias),),
+        output=at.linear("conv.out_proj", hidden, hidden, bias),
+        convolution=at.vector("conv.conv.weight", hidden, 1, at.size("conv_L_cache")),
+        convolution_bias=at.vector("conv.conv.bias", hidden) if bias else None,
+    )
 
 
 def _mixer(at: Parts) -> Mixer:
-    hidden, before, bias = at.hidden, at.norm("operator_norm"), at.config.conv_bias
     if at.layer_type("conv") == "conv":
-        return ShortConv(
-            before=before,
-            inputs=(at.linear("conv.in_proj", 3 * hidden, hidden, bias),),
-            output=at.linear("conv.out_proj", hidden, hidden, bias),
-            convolution=at.vector("conv.conv.weight", hidden, 1, at.size("conv_L_cache")),
-            convolution_bias=at.vector("conv.conv.bias", hidden) if bias else None,
-        )
+        return short_conv(at)
     return at.attention(
-        before=before,
-        output=at.linear("self_attn.out_proj", hidden, at.heads * at.head_dim),
+        before=at.norm("operator_norm"),
+        output=at.linear("self_attn.out_proj", at.hidden, at.heads * at.head_dim),
         query_norm=at.norm("self_attn.q_layernorm", at.head_dim),
         key_norm=at.norm("self_attn.k_layernorm", at.head_dim),
     )
@@ -34,7 +38,7 @@ def _layer(at: Parts) -> Layer:
         biases = at.vector("feed_forward.expert_bias", at.size("num_experts"))
         experts = at.mixture(
             "feed_forward",
-            words=_WORDS,
+            words=WORDS,
             act=None,
             before=before,
             sigmoid=True,
@@ -49,7 +53,7 @@ def _layer(at: Parts) -> Layer:
         if config.block_ffn_dim_multiplier is not None:
             inner = int(config.block_ffn_dim_multiplier * inner)
             inner += -inner % at.size("block_multiple_of")
-    return Layer(_mixer(at), at.mlp("feed_forward", inner, words=_WORDS, act=None, before=before))
+    return Layer(_mixer(at), at.mlp("feed_forward", inner, words=WORDS, act=None, before=before))
 
 
 def lfm2(model: Parts) -> Description:
@@ -73,7 +77,7 @@ def _config(fields: Fields) -> Config:
     }
 
 
-_NAMES = {
+NAMES = {
     "model.embedding_norm": "token_embd_norm",
     "operator_norm": "attn_norm",
     "conv.in_proj": "shortconv.in_proj",
@@ -88,4 +92,4 @@ _NAMES = {
     "feed_forward.gate": "ffn_gate_inp",
     "feed_forward.expert_bias": "exp_probs_b.bias",
 }
-FAMILY = Family({"lfm2": lfm2, "lfm2_moe": lfm2}, {"lfm2": _config, "lfm2moe": _config}, _NAMES)
+FAMILY = Family({"lfm2": lfm2, "lfm2_moe": lfm2}, {"lfm2": _config, "lfm2moe": _config}, NAMES)

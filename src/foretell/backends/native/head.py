@@ -108,7 +108,9 @@ class NativeHead:
         head = self._head
         tapped = np.hstack([logits.hidden[tap][nodes] for tap in head.taps])
         if norms := head.tap_norms:
-            tapped = np.hstack([*map(self._weights.normalize, norms, np.hsplit(tapped, len(norms)))])
+            tapped = np.hstack(
+                [*map(self._weights.normalize, norms, np.hsplit(tapped, len(norms)))]
+            )
         return self._project(head.fuse, tapped)
 
     def _over_vocabulary(self, logits: Floats, states: Floats) -> Floats:

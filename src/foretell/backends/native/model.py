@@ -60,7 +60,7 @@ class NativeModel:
         self.weight_bytes = assembly.weight_bytes
         self._decoder = assembly.decoder
         self._terms = terms
-        self.is_recurrent = len(weights.description.attentions) < len(weights.description.layers)
+        self.is_recurrent = weights.description.is_recurrent
         has_window = any(each.window for each in weights.description.attentions)
         self.is_dense = not (self.is_recurrent or has_window)
         self._made_from = (files, layers)

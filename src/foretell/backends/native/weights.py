@@ -18,7 +18,7 @@ from foretell.backends.native.formats import FLOATS, GGML_TYPES, Formats
 from foretell.checkpoints.adapter import NO_CHANGES, Changes
 from foretell.checkpoints.gguf.file import Blocks
 from foretell.checkpoints.tensors import check_finite
-from foretell.core.background import Background, on_loading, stop_if_abandoned
+from foretell.core.background import beside_passes, on_loading, stop_if_abandoned
 from foretell.core.errors import explained
 from foretell.core.sampling import Floats
 
@@ -87,8 +87,8 @@ class Weights:
         self.name = name
         self.description = description
         # Beside running passes, the shared threads would pack only one matrix for each pass.
-        is_late = isinstance(threading.current_thread(), Background)
-        self.processor = _core.Processor(processor.instruction_set, 1) if is_late else processor
+        is_alone = not beside_passes.get()
+        self.processor = processor if is_alone else _core.Processor(processor.instruction_set, 1)
         held = {formats[part] for part in parts if isinstance(part, Linear) and not part.precise}
         self.cache_format = cache or ("f32" if held <= {"f32"} else "f16")
         self.formats = formats

@@ -14,6 +14,7 @@ from foretell.checkpoints.names import report_unused
 from foretell.core.errors import ForetellError, explained
 
 _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+_WITHOUT_CAUSAL_CLASS = ("mistral3", "qwen3_vl", "qwen3_vl_moe")
 
 
 # Whatever in transformers' report matters is raised below, in one line.
@@ -35,7 +36,7 @@ def load_module(checkpoint: Checkpoint, device: str, weights: str | None) -> Any
     if weights and weights not in _DTYPES:
         raise ForetellError(f"{weights} weights need the native back end, which cannot run {name}")
     loader: Any = transformers.AutoModelForCausalLM
-    if config.model_type == "mistral3":  # transformers has no causal class for it
+    if config.model_type in _WITHOUT_CAUSAL_CLASS:
         loader = transformers.AutoModelForImageTextToText
     elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise ForetellError(f"{name} is a {config.model_type}, not a causal language model")

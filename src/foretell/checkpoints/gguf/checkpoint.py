@@ -103,15 +103,12 @@ class GgufCheckpoint:
                 f"{self.name} is one of {count} parts; their names must end as in "
                 f"-00001-of-{count:05}.gguf"
             )
+        if "prism.hadamard.version" in self.metadata:
+            raise ForetellError(
+                f"{self.name} has Hadamard-rotated weights, which are not implemented"
+            )
         if self.architecture not in known:
             raise ForetellError(
                 f"{self.name} has the architecture {self.architecture!r}, which is not implemented "
                 f"for GGUF; these are: {', '.join(known)}"
             )
-        for name, tensor in self.tensors.items():
-            scale = name.removesuffix(".weight") + ".scale"
-            if tensor.type == "NVFP4" and scale in self.tensors:
-                raise ForetellError(
-                    f"{self.name} has NVFP4 matrices with scales of their own, such as {scale}, "
-                    "which are not implemented; use another quantization"
-                )

@@ -96,6 +96,9 @@ class Fields:
         has = (f"blk.{layer}.{tensor}.weight" in self.tensors for layer in range(self.layers))
         return [kind if each else FULL for each in has]
 
+    def in_any_layer(self, tensor: str) -> bool:
+        return any(f"blk.{layer}.{tensor}" in self.tensors for layer in range(self.layers))
+
     def rope(self, theta: float = 10_000.0) -> Config:
         rope = {"rope_type": "default", "rope_theta": float(self.get("rope.freq_base", theta))}
         kind = self.get("rope.scaling.type", "linear")
@@ -120,10 +123,20 @@ class Fields:
         own = float(self.get("rope.freq_base_swa", sliding_theta))
         return {FULL: self.rope(theta), SLIDING: {"rope_type": "default", "rope_theta": own}}
 
+    def proportional_rope(self, theta: float) -> Config:
+        """The frequencies that are not rotated have a huge divisor."""
+        divisors = self.vector("rope_freqs.weight")
+        return {
+            "rope_type": "proportional",
+            "rope_theta": float(self.get("rope.freq_base", theta)),
+            "partial_rotary_factor": divisors.count(1) / len(divisors),
+        }
+
     def usual(self, model_type: str, **changes: Any) -> Config:
         """What the files of most families hold."""
         heads = self.size("attention.head_count")
         of_experts = self.get("expert_feed_forward_length") or REQUIRED
+        epsilon = self.get("attention.layer_norm_epsilon") or REQUIRED  # Nemotron's key
         return {
             "model_type": model_type,
             "hidden_size": self.size("embedding_length"),
@@ -133,12 +146,14 @@ class Fields:
             "num_key_value_heads": self.size("attention.head_count_kv", heads),
             "head_dim": self.head_dim,
             "max_position_embeddings": self.context,
-            "rms_norm_eps": self.get("attention.layer_norm_rms_epsilon", REQUIRED),
+            "rms_norm_eps": self.get("attention.layer_norm_rms_epsilon", epsilon),
             "rope_parameters": self.rope(),
             "hidden_act": "silu",
             "layer_types": [FULL] * self.layers,
             "sliding_window": None,
-            "attention_bias": "blk.0.attn_q.bias" in self.tensors,
+            "attention_bias": any(
+                f"blk.0.attn_{each}.bias" in self.tensors for each in ("q", "qkv")
+            ),
             "mlp_bias": "blk.0.ffn_up.bias" in self.tensors,
         } | changes
 

@@ -37,6 +37,7 @@ TYPES = {
     17: ("IQ2_XS", 256, 74), 22: ("IQ2_S", 256, 82), 18: ("IQ3_XXS", 256, 98),
     21: ("IQ3_S", 256, 110), 20: ("IQ4_NL", 32, 18), 23: ("IQ4_XS", 256, 136),
     34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36),
+    43: ("F8_E4M3", 1, 1),
 }  # fmt: skip
 
 
@@ -50,8 +51,12 @@ class Blocks(NamedTuple):
     def floats(self) -> Floats:
         import gguf
 
-        with explained(f"cannot dequantize {self.type}"):
-            values: Floats = gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
+        values: Floats
+        if self.type == "F8_E4M3":
+            values = self.data.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        else:
+            with explained(f"cannot dequantize {self.type}"):
+                values = gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
         return values if self.scale == 1 else values * np.float32(self.scale)
 
 
@@ -66,6 +71,14 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
+
+    def part(self, start: int, count: int) -> "Tensor":
+        """Of a matrix's rows, or of a vector of floats."""
+        each = self.nbytes // self.shape[0]
+        row_bytes = self.row_bytes if self.shape[1:] else count * each
+        return Tensor(
+            self.path, self.offset + start * each, self.type, (count, *self.shape[1:]), row_bytes
+        )
 
     def read(self) -> NDArray[Any] | Blocks:
         """A view of the file. Copy what is to be kept: mapped pages count as memory."""
