@@ -8,7 +8,7 @@ from foretell.checkpoints.folder import Folder
 from foretell.core.errors import ForetellError, explained
 
 FILE = "foretell_draft.json"
-FORMAT = 1
+FORMATS = (1, 2)  # the second adds `pard_token`, and is written only with one
 
 
 @dataclass(frozen=True)
@@ -20,18 +20,24 @@ class DraftRecord:
     weights: str | None
     job: str  # the fingerprint of the prompts and settings that made it
     held_out: dict[str, Any]  # the grades before and after
+    pard_token: int | None = None  # the mask token, if it was tuned to draft in blocks
 
     @staticmethod
     def read(folder: Folder) -> "DraftRecord | None":
         if not folder.holds(FILE):
             return None
         stored = folder.read_json(FILE)
-        if (format := stored.pop("format", None)) != FORMAT:
+        if (format := stored.pop("format", None)) not in FORMATS:
             raise ForetellError(
-                f"{FILE} of {folder.name} has format {format}, and this release reads {FORMAT}"
+                f"{FILE} of {folder.name} has format {format}, "
+                f"and this release reads up to {FORMATS[-1]}"
             )
         with explained(f"{FILE} of {folder.name} is damaged"):
             return DraftRecord(**stored)
 
     def as_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
+        fields = {"format": 2, **asdict(self)}
+        if self.pard_token is None:
+            fields["format"] = 1
+            del fields["pard_token"]
+        return json.dumps(fields, indent=2) + "\n"

@@ -42,6 +42,9 @@ def distill(
     draft: Annotated[str, Option(help="auto, self, a hub id or a folder.")] = "auto",
     minutes: Annotated[float, Option(min=0, help="For the whole job.")] = 30,
     limit: Annotated[int | None, Option(min=2, help="Prompts, from each task in turn.")] = None,
+    parallel: Annotated[
+        bool, Option("--parallel", help="Teach it to draft --gamma tokens in one pass.")
+    ] = False,
 ) -> None:
     """Train an adapter with which a draft guesses the target's answers more often."""
     if not importlib.util.find_spec("peft"):
@@ -58,6 +61,7 @@ def distill(
             check_flags_reach(row, prompting, options)
     choice = [chosen.name, chosen.adapter, chosen.exit_layer, chosen.skip_layers, chosen.gamma]
     settings = [*deciding(spec, prompting.system, prompting.raw, options), choice]
+    settings += ["parallel"] if parallel else []
     plan = job.Plan(
         [
             fingerprint(map(prompt_of, rows), *settings, WHOLE_ROWS),
@@ -69,6 +73,7 @@ def distill(
         replace(chosen, device=drafting.draft_device or spec.device),
         {**_DEFAULTS, **options},
         60 * minutes,
+        parallel,
     )
     _report(job.distill(plan, rows, output))
 
@@ -86,8 +91,9 @@ def _one_model(drafting: DraftFlags, draft: str, spec: ModelSpec) -> DraftModel:
 
 def _report(record: DraftRecord) -> None:
     evaluations = {when: Evaluation(**record.held_out[when]) for when in ("before", "after")}
+    drafts = "chains" if record.pard_token is None else "blocks"
     print_table(
-        f"On the prompts set aside, with chains of {record.held_out['gamma']}",
+        f"On the prompts set aside, with {drafts} of {record.held_out['gamma']}",
         ["", "first token accepted", "accepted", "tokens/pass"],
         (
             [when, f"{first:.0%}", f"{accepted:.0%}", f"{tokens:.2f}"]

@@ -8,6 +8,12 @@ SmolLM2-1.7B on two cores with AVX2. Its noise is about 1%. "Tests" are tests/en
 MEMORY_GUESSES = 64  # 12 lets bad luck idle a good draft, and loses 5%; 200 gains nothing
 TRUSTED_GUESSES = 2 * ((0.9, 1.0), (0.6, 1.0), (0.3, 0.0))  # with one, early misses idle it (tests)
 
+# The same for each slot of a block.
+MEMORY_BLOCKS = 32  # which hold about as many best guesses
+TRUSTED_SLOT = 0.75  # the chance that each further slot is right, in the blocks that it starts with
+TRUSTED_BLOCKS = 3  # with one, early misses idle it
+PARD_SLOTS = 12  # its authors' default. It has no limit of its own, so a `gamma` may be longer
+
 # Trying again.
 RETRY_SHARE = 0.01  # of the time, for each drafter; 0.03 breaks the bound on regret (tests)
 TRIAL_STEPS = 6  # saved up for before it prefills; with none it recovers late (tests)

@@ -16,12 +16,17 @@ def evaluate(answers: Iterable[Sequence[bool]], gamma: int) -> Evaluation:
 
     A chain follows the true text until its first miss, so that is all that a replay needs.
     """
+    return replay([hits[at : at + gamma] for at in range(len(hits))] for hits in answers)
+
+
+def replay(answers: Iterable[Sequence[Sequence[bool]]]) -> Evaluation:
+    """Each answer has, for each place, whether each token of a chain from there would be right."""
     tokens = passes = chains = first = drafted = accepted = 0
     for hits in answers:
         place = 1  # the prompt's pass gives the first token
         tokens += len(hits) - 1
         while place < len(hits):
-            chain = hits[place : min(place + gamma, len(hits) - 1)]
+            chain = hits[place][: len(hits) - 1 - place]
             right = len(list(takewhile(bool, chain)))
             passes += 1
             chains += bool(chain)

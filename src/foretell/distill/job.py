@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from foretell.distill.trainer import Trainer
 
 _ANSWERING_SHARE = 0.6  # of the time
+_PARALLEL_ANSWERING_SHARE = 0.4  # an answer then takes over twice as long to train on
 _SAVING_SECONDS = 5
 _PREFIX_BYTES = 1 << 28
 
@@ -42,10 +43,15 @@ class Plan:
     draft: DraftModel  # its device trains it, and its gamma evaluates it
     options: Options
     seconds: float
+    parallel: bool = False  # it learns to draft a block of gamma tokens in one pass
 
     @property
     def seed(self) -> int:
         return (self.options["seed"] or 0) % 2**64
+
+    @property
+    def gamma(self) -> int:
+        return self.draft.gamma or (6 if self.parallel else 4)
 
 
 def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
@@ -53,12 +59,15 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
         log.info("%s is finished already", output)
         return record
     rows = random.Random(plan.seed).sample(rows, len(rows))
-    draft, gamma = locate(plan.draft, plan.target.model), plan.draft.gamma or 4
+    draft, gamma = locate(plan.draft, plan.target.model), plan.gamma
     is_self = draft.model == "self"
     target = Source.find(plan.target.model, revision=plan.target.revision)
     base = target if is_self else Source.find(draft.model)
     if isinstance(base.origin, GgufCheckpoint):
         raise ForetellError(f"{base.name} is a GGUF file, and a draft is trained from safetensors")
+    if plan.parallel and not target.has_same_tokens(base):
+        raise ForetellError(f"--parallel needs the target's tokenizer, which {base.name} lacks")
+    mask = _mask_token(base) if plan.parallel else None
 
     with closing(Workspace(output, plan.fingerprints)) as workspace:
         if not workspace.progress.answered:
@@ -73,7 +82,7 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
         workspace.save_progress()
 
         log.info("Training on %d answers, with %d set aside", len(training_set), len(held_out))
-        trainer, deadline = _trainer(plan, draft, base), plan.seconds - _SAVING_SECONDS
+        trainer, deadline = _trainer(plan, draft, base, mask), plan.seconds - _SAVING_SECONDS
         before, after = train(
             workspace, trainer, held_out, training_set, plan.seed, gamma, deadline
         )
@@ -85,6 +94,7 @@ def distill(plan: Plan, rows: Sequence[Row], output: Path) -> DraftRecord:
             weights=draft.weights,
             job=plan.fingerprints[0],
             held_out={"gamma": gamma, "before": before._asdict(), "after": after._asdict()},
+            pard_token=mask,
         )
         workspace.finish(lambda folder: trainer.save_adapter(folder, _lasting(base.name)), record)
     log.info("Trained for %d steps. Use it with --draft %s", trainer.steps, output)
@@ -96,20 +106,31 @@ def _answer(workspace: Workspace, plan: Plan, draft: DraftModel, rows: Sequence[
     with Engine(replace(plan.config, prefix_bytes=_PREFIX_BYTES)) as engine:
         model = engine.load(replace(plan.target, draft="lookup"))
         to_prompt = plan.to_prompt_for(model.tokenizer)
-        model.registry.loaded(replace(draft, weights=None))
+        base = model.registry.loaded(replace(draft, weights=None)).model
+        if plan.parallel and (base.is_recurrent or not base.takes_trees):
+            raise ForetellError(f"--parallel trains only attention layers, unlike {draft.name}'s")
         check_cases(model.requests, rows, to_prompt, plan.options)
         prompts = {row.line: to_prompt(row.content) for row in rows}
-        write_examples(workspace, model, prompts, plan.options, plan.seconds * _ANSWERING_SHARE)
+        share = _PARALLEL_ANSWERING_SHARE if plan.parallel else _ANSWERING_SHARE
+        write_examples(workspace, model, prompts, plan.options, plan.seconds * share)
 
 
-def _trainer(plan: Plan, draft: DraftModel, base: Source) -> "Trainer":
+def _mask_token(base: Source) -> int:
+    """Its own, if it has one. Or else the last id, which is padding, reserved or rare."""
+    last: int = base.origin.config.get_text_config().vocab_size - 1
+    return pard[0] if (pard := base.pard) else last
+
+
+def _trainer(plan: Plan, draft: DraftModel, base: Source, mask: int | None) -> "Trainer":
     from foretell.backends.torch.loading import set_threads
+    from foretell.distill.parallel import ParallelTrainer
     from foretell.distill.trainer import Trainer
 
     if plan.config.threads:
         set_threads(plan.config.threads)
     layers = LayerChoice(draft.exit_layer, tuple(draft.skip_layers))
-    return Trainer(base.origin, layers, find_adapter(draft.adapter), draft.device, plan.seed)
+    usual = (base.origin, layers, find_adapter(draft.adapter), draft.device, plan.seed)
+    return Trainer(*usual) if mask is None else ParallelTrainer(*usual, mask, plan.gamma)
 
 
 def _lasting(name: str) -> str:

@@ -1,5 +1,6 @@
 """A draft with a LoRA that is being trained."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from foretell.backends.torch.model import context_of
 from foretell.backends.torch.variants import variant
 from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
+from foretell.distill.evaluation import Evaluation, evaluate
 from foretell.distill.examples import Example
 from foretell.distill.loss import loss
 from foretell.distill.muon import Muon
@@ -46,23 +48,20 @@ class Trainer:
 
     def step(self, example: Example, rate: float) -> float:
         """One step, at `rate` times the full size. Returns the loss."""
-        logits = self._logits(example)
-        best, logprobs = (
-            torch.tensor(rows[-len(logits) :], device=logits.device)
-            for rows in (example.best, example.logprobs)
-        )
-        mean = loss(logits, best, logprobs)
-        (mean * len(logits)).backward()  # every token counts alike, however long its answer
+        total, places = self._loss(example)
+        total.backward()  # a sum, so that every token counts alike, however long its answer
         self._optimizer.step(rate * _STEP_SIZE)
         self.steps += 1
-        return mean.item()
+        return total.item() / places
 
     @torch.no_grad()
-    def hits(self, example: Example) -> list[bool]:
-        """Whether its best guess at each token of the answer is the target's."""
-        guesses = self._logits(example).argmax(-1).tolist()
-        pairs = zip(guesses, example.best[-len(guesses) :], strict=True)
-        return [guess == best[0] for guess, best in pairs]
+    def evaluate(self, examples: Iterable[Example], gamma: int) -> Evaluation:
+        def hits(example: Example) -> list[bool]:
+            guesses = self._logits(*self._fitted(example)).argmax(-1).tolist()
+            pairs = zip(guesses, example.best[-len(guesses) :], strict=True)
+            return [guess == best[0] for guess, best in pairs]
+
+        return evaluate(map(hits, examples), gamma)
 
     def save(self, path: Path) -> None:
         """All that training needs to go on."""
@@ -79,10 +78,26 @@ class Trainer:
         self._adapted.active_peft_config.base_model_name_or_path = base
         self._adapted.save_pretrained(folder, save_embedding_layers=False)
 
-    def _logits(self, example: Example) -> torch.Tensor:
-        """[place in the answer, token], for as much of the answer's end as fits."""
+    def _loss(self, example: Example) -> tuple[torch.Tensor, int]:
+        """Its sum, and over how many places."""
+        tokens, count = self._fitted(example)
+        wanted = self._wanted(example, range(-count, 0))
+        return count * loss(self._logits(tokens, count), *wanted), count
+
+    def _fitted(self, example: Example) -> tuple[list[int], int]:
+        """As much of its end as fits, and how many of those tokens come before an answer's."""
         tokens = [*example.prompt, *example.answer[:-1]][-self._tokens :]
-        count = min(len(example.answer), len(tokens))
+        return tokens, min(len(example.answer), len(tokens))
+
+    def _wanted(self, example: Example, places: Sequence[int]) -> list[torch.Tensor]:
+        """The target's likeliest tokens at these places of the answer, and their logprobs."""
+        return [
+            torch.tensor([rows[place] for place in places], device=self._module.device)
+            for rows in (example.best, example.logprobs)
+        ]
+
+    def _logits(self, tokens: Sequence[int], count: int, **layout: Any) -> torch.Tensor:
+        """[place, token], after the last `count` tokens alone."""
         inputs = torch.tensor([tokens], device=self._module.device)
         inputs = inputs.where(inputs < self._known, 0)
         # Given a count, transformers would slice, and torch would then copy the output layer.
@@ -91,7 +106,9 @@ class Trainer:
             torch.autocast(inputs.device.type, torch.bfloat16, enabled=self._in_bf16),
             peft.helpers.disable_input_dtype_casting(self._module),
         ):
-            outputs = self._module(input_ids=inputs, use_cache=False, logits_to_keep=places)
+            outputs = self._module(
+                input_ids=inputs, use_cache=False, logits_to_keep=places, **layout
+            )
         logits: torch.Tensor = outputs.logits.squeeze(0)[-count:]
         return logits
 

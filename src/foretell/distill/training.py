@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from huggingface_hub.utils.tqdm import tqdm
 
 from foretell.core.errors import ForetellError, explained
-from foretell.distill.evaluation import Evaluation, evaluate
+from foretell.distill.evaluation import Evaluation
 from foretell.distill.examples import Example
 from foretell.distill.workspace import Workspace
 
@@ -42,9 +42,7 @@ def train(
     progress = workspace.progress
 
     def evaluated() -> Evaluation:
-        return evaluate(
-            map(trainer.hits, tqdm(held_out, "Evaluating", leave=False, disable=None)), gamma
-        )
+        return trainer.evaluate(tqdm(held_out, "Evaluating", leave=False, disable=None), gamma)
 
     if progress.before is None:
         start = workspace.now()

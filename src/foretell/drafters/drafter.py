@@ -37,6 +37,9 @@ class Drafter:
     def observe(self, proposal: Proposal, logits: Logits) -> None:
         """The proposal has been verified, and its sequence holds the round's tokens."""
 
+    def store(self, sequence: SequenceState, length: int, seconds: float) -> None:
+        """The target's cache of so many tokens, which take so long to read, goes to disk."""
+
     def release(self, sequence: SequenceState) -> None:
         """The sequence is over, perhaps in the middle of a round."""
 

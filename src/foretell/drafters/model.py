@@ -34,6 +34,8 @@ class LoadedDraft:
     view: Callable[[SequenceState], View] = SameTokens
     taps: tuple[int, ...] = ()  # of the target, if it is a trained head
     disk: DiskPrefixes | None = None
+    mask_token: int | None = None  # if it drafts in blocks
+    slots: int = 1  # the most guesses of a pass
 
     def __post_init__(self) -> None:
         model = self.model  # a cycle through `self` would keep the weights after closing
@@ -130,10 +132,7 @@ class ModelDrafter(Drafter):
         for (state, _, paths), logits in zip(planned, outputs, strict=True):
             state.rows |= {path: (logits, row) for row, path in enumerate(paths)}
         for state, (proposal, nodes) in zip(states, work.items(), strict=True):
-            state.expanded.update(nodes)
-            self._vote(proposal, state.view.forecast(nodes, state.rows))
-            if self.fixed or self._samples(proposal.sequence):
-                proposal.required[self.sources[0]] = self._chain(proposal)[1:][: self._gamma]
+            self._expand(proposal, nodes, state.view.forecast(nodes, state.rows))
         return sum(len(step.tree) for step in steps)
 
     def observe(self, proposal: Proposal, logits: Logits) -> None:
@@ -172,6 +171,12 @@ class ModelDrafter(Drafter):
             chain.append(links[chain[-1]])
         return chain
 
+    def _expand(self, proposal: Proposal, nodes: Sequence[Node], forecast: Forecast) -> None:
+        self._state(proposal.sequence).expanded.update(nodes)
+        self._vote(proposal, forecast)
+        if self.fixed or self._samples(proposal.sequence):
+            proposal.required[self.sources[0]] = self._chain(proposal)[1:][: self._gamma]
+
     def _vote(self, proposal: Proposal, forecast: Forecast) -> None:
         sequence, (paths, logits, rows) = proposal.sequence, forecast
         stream = sequence.draft_stream if self._samples(sequence) else 0
@@ -181,7 +186,7 @@ class ModelDrafter(Drafter):
             if not (node := proposal.find(path)):
                 continue
             if not self._makes_chain(sequence):
-                proposal.vote(node, self.sources[0], _votes(ranking))
+                proposal.vote(node, self.sources[0], self._votes(proposal, node, ranking))
             else:
                 linked = self._link(proposal, node, ranking, self._is_sure(logits, row))
                 if linked and self._samples(sequence):
@@ -200,7 +205,7 @@ class ModelDrafter(Drafter):
         state.links.pop(node, None)
         if not ranking.tokens or (node.path and not sure):
             return False
-        proposal.vote(node, self.sources[0], _votes(ranking)[:1], keep=True)
+        proposal.vote(node, self.sources[0], self._votes(proposal, node, ranking)[:1], keep=True)
         if child := node.children.get(ranking.tokens[0]):
             state.links[node] = child
         return True
@@ -211,14 +216,13 @@ class ModelDrafter(Drafter):
         best = logits.rank([row], [GREEDY], 1)[0].tokens
         return any(math.exp(logprob) >= self._confidence for logprob in logits.logprobs(row, best))
 
-
-def _votes(ranking: Ranking) -> list[Vote]:
-    """Scores into odds. They include the target's noise, so only the models' gap is unknown."""
-    weights = [math.exp((score - ranking.scores[0]) / _SPREAD) for score in ranking.scores]
-    # The tokens past the last candidate are taken to weigh twice what it does.
-    elsewhere = _ELSEWHERE * sum(weights) + 2 * sum(weights[_CANDIDATES - 1 :])
-    return [
-        Vote(token, weight / elsewhere, (rank > 0, round(math.log2(weight / elsewhere))))
-        for rank, (token, weight) in enumerate(zip(ranking.tokens, weights, strict=True))
-        if weight > _LEAST_WEIGHT
-    ]
+    def _votes(self, proposal: Proposal, node: Node, ranking: Ranking) -> list[Vote]:
+        """Scores into odds. They include the target's noise, so only the models' gap is unknown."""
+        weights = [math.exp((score - ranking.scores[0]) / _SPREAD) for score in ranking.scores]
+        # The tokens past the last candidate are taken to weigh twice what it does.
+        elsewhere = _ELSEWHERE * sum(weights) + 2 * sum(weights[_CANDIDATES - 1 :])
+        return [
+            Vote(token, weight / elsewhere, (rank > 0, round(math.log2(weight / elsewhere))))
+            for rank, (token, weight) in enumerate(zip(ranking.tokens, weights, strict=True))
+            if weight > _LEAST_WEIGHT
+        ]

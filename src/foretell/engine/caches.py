@@ -89,6 +89,8 @@ class Caches:
             if self.disk and length <= self.disk.allowed(sequence.instructions):
                 seconds = prefill_seconds(self._costs, 0, length)
                 self.disk.save(cache, sequence.tokens[:length], sequence.scope, seconds)
+                for drafter in generation.drafters:
+                    drafter.store(sequence, length, seconds)
 
     def roll_back(self, batch: Sequence[Generation]) -> None:
         """Undo a round that failed before any token was emitted. No kept token is lost."""

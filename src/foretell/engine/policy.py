@@ -1,55 +1,26 @@
 """Who drafts, how far, and what is verified.
 
 There is one rule: an action is taken while the tokens that it should gain are worth more than its
-time. The actions are a row of the target's pass, a drafter's step, and a draft's catching up on the
-text. A drafter that does not pay gets a fixed share of the time to try again.
+time. The actions are a row of the target's pass, a drafter's step, a slot of a block, and a draft's
+catching up on the text. A drafter that does not pay gets a fixed share of the time to try again.
 """
 
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from statistics import median
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from foretell.core import tuning
-from foretell.core.costs import CostModel
 from foretell.core.protocols import Logits
+from foretell.drafters.block import BlockDrafter
 from foretell.drafters.drafter import Drafter
 from foretell.drafters.model import ModelDrafter
 from foretell.drafters.proposal import Node, Proposal
 from foretell.engine.prices import Prices
+from foretell.engine.records import BlockRecord, Record
 
 Trees = Sequence[Proposal]
-
-
-class Record:
-    """What a drafter has shown on one loaded model. A new one is trusted."""
-
-    def __init__(self, costs: CostModel) -> None:
-        # A row for each of its latest best guesses: the chance that it gave, and 1 if it was right.
-        self._guesses = np.array(tuning.TRUSTED_GUESSES)
-        self.costs = costs  # of its passes, if it has a model
-        self.rounds = deque([0.0], 5)  # or the seconds that it took in its last rounds
-        self.spare = 0.0  # seconds with which to try again
-
-    def worths(self, chances: Sequence[float], floor: float) -> list[float]:
-        """The tokens that guesses below nodes of these chances should gain, less their rows."""
-        claimed, right = self._guesses.T[:, None] * np.array(chances)[:, None]
-        worths: list[float] = ((right - floor) * (claimed > floor)).mean(1).tolist()
-        return worths
-
-    def learn(self, guesses: Sequence[tuple[float, bool]]) -> None:
-        if guesses:
-            self._guesses = np.concatenate([self._guesses, guesses])[-tuning.MEMORY_GUESSES :]
-
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.rounds[-1] += time.perf_counter() - start
 
 
 class Policy:
@@ -65,13 +36,14 @@ class Policy:
         cheap, models = {}, {}
         for drafter in dict.fromkeys(each for own in drafting.values() for each in own):
             if drafter not in self._records:
-                size = drafter.draft.size if isinstance(drafter, ModelDrafter) else 0.0
-                self._records[drafter] = Record(prices.costs.scaled(size))
+                self._records[drafter] = _new_record(drafter, prices)
             record, trees = self._records[drafter], [t for t in drafting if drafter in drafting[t]]
             if floor < tuning.HIGHEST_FLOOR:  # or even a good drafter would not pay
                 record.spare += tuning.RETRY_SHARE * len(trees) / prices.rate
             if isinstance(drafter, ModelDrafter):
                 models[drafter] = _catch_up(drafter, record, trees, floor, prices)
+                if isinstance(drafter, BlockDrafter) and isinstance(record, BlockRecord):
+                    _run_block(drafter, record, models[drafter], floor, prices)
             elif _admit(drafter, record, trees, floor, prices):
                 cheap[drafter] = trees
         while True:
@@ -91,7 +63,7 @@ class Policy:
             with record.timing() if record else nullcontext():
                 drafter.observe(proposal, logits)
             if record:
-                record.learn([*proposal.best_guesses(drafter.sources)])
+                record.learn(proposal, drafter.sources)
 
     def _select(self, trees: Trees, prices: Prices) -> tuple[set[Node], float]:
         """The rows worth their time, and the floor: the chance for which one more would be."""
@@ -104,6 +76,11 @@ class Policy:
         count = _best_count([node.chance for node in optional], curve)
         floor = max(curve[count + 1] - curve[count], tuning.LEAST_CHANCE)
         return {*required, *optional[:count]}, floor
+
+
+def _new_record(drafter: Drafter, prices: Prices) -> Record:
+    costs = prices.costs.scaled(drafter.draft.size if isinstance(drafter, ModelDrafter) else 0.0)
+    return BlockRecord(costs, drafter.slots) if isinstance(drafter, BlockDrafter) else Record(costs)
 
 
 def _best_count(worths: Sequence[float], prices: Sequence[float]) -> int:
@@ -132,7 +109,13 @@ def _catch_up(
 ) -> Trees:
     """Prefills one chunk of what a draft has not read, and returns the trees that it can grow."""
     step = record.costs.seconds(len(trees), [0]) / len(trees)
-    saving = record.worths([1], floor)[0] / prices.rate - step  # seconds, on each token
+    if isinstance(record, BlockRecord):
+        worths, curve = _weigh_slots(record, len(trees), floor, prices)
+        count = _best_count(worths, curve)
+        gained = sum(worths[:count])
+        saving = (gained - curve[count]) / (len(trees) + gained) / prices.rate
+    else:
+        saving = record.worths([1], floor)[0] / prices.rate - step  # seconds, on each token
     row = record.costs.seconds(tuning.DRAFT_CHUNK, [0]) / tuning.DRAFT_CHUNK
     ready, has_prefilled = [], False
     for tree in trees:
@@ -153,10 +136,50 @@ def _catch_up(
     return ready
 
 
+def _weigh_slots(
+    record: BlockRecord, blocks: int, floor: float, prices: Prices
+) -> tuple[list[float], list[float]]:
+    """For so many blocks together: each slot's worth, and the prices of 0, 1, 2... slots."""
+    worths = [blocks * worth for worth in record.slot_worths(floor)]
+    passes = prices.of_rows(record.costs, blocks, blocks * (len(worths) - 1))[::blocks]
+    growing = median(record.rounds) * prices.rate
+    return worths, [0.0, *(price + growing for price in passes)]
+
+
+def _run_block(
+    drafter: BlockDrafter, record: BlockRecord, trees: Trees, floor: float, prices: Prices
+) -> None:
+    """Runs the slots that repay their time, if any do, and one more to see whether that would."""
+    if not (trees := [tree for tree in trees if drafter.can_run(tree)]):
+        return
+    if not drafter.fixed:
+        worths, curve = _weigh_slots(record, len(trees), floor, prices)
+        if count := _best_count(worths, curve):
+            record.slots, record.spare = min(count + 1, drafter.slots), 0.0
+        elif record.spare * prices.rate >= curve[-1]:
+            record.slots, record.spare = drafter.slots, record.spare - curve[-1] / prices.rate
+        else:
+            return
+    start, lengths = time.perf_counter(), [drafter.cache(tree.sequence).span for tree in trees]
+    record.costs.record(drafter.run(trees, record.slots), lengths, time.perf_counter() - start)
+    record.rounds.append(0.0)
+
+
+def _grow(drafter: BlockDrafter, record: Record, trees: Trees, floor: float) -> bool:
+    """Adds a level from the blocks that have been run, which takes no pass."""
+    with record.timing():
+        grown = [(tree, node) for tree in trees for node in drafter.grow(tree, floor)]
+    for tree, node in grown:
+        tree.asked.add((drafter.sources, node))
+    return bool(grown)
+
+
 def _step(
     drafter: ModelDrafter, record: Record, trees: Trees, floor: float, prices: Prices
 ) -> bool:
     """Expands the nodes that repay a step of a draft, if any do."""
+    if isinstance(drafter, BlockDrafter):
+        return _grow(drafter, record, trees, floor)
     openings = [(tree, node) for tree in trees for node in drafter.frontier(tree, floor)]
     if not openings:
         return False

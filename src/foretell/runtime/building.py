@@ -70,7 +70,9 @@ class Target:
         if draft.model != "self":
             source = Source.find(draft.model, draft.tokenizer, adapter=adapter)
         elif is_unplaced and not draft.weights and not (adapter and adapter.weights):
-            return self.model.sharing_weights(layers, adapter), self.source
+            return self.model.sharing_weights(layers, adapter), replace(
+                self.source, adapter=adapter
+            )
         else:
             source = replace(self.source, adapter=adapter or self.source.adapter)
         follows = is_unplaced and isinstance(source.origin, Checkpoint)

@@ -12,6 +12,7 @@ from foretell.core.budget import Budget
 from foretell.core.disk_prefixes import DiskPrefixes
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model
+from foretell.drafters.block import BlockDrafter
 from foretell.drafters.copying import CopyDrafter
 from foretell.drafters.drafter import Drafter
 from foretell.drafters.forced import ForcedDrafter
@@ -126,6 +127,8 @@ class DrafterRegistry:
                 partial(NativeLogits, self._target.pool.processor),
             )
             draft.view = partial(Translated, translation)
+        elif not draft.taps and (pard := source.pard):
+            draft.mask_token, draft.slots = pard
         return draft
 
     def _drafter(self, part: Lookup | DraftModel) -> Drafter:
@@ -134,7 +137,10 @@ class DrafterRegistry:
         if isinstance(part, Lookup):
             return CopyDrafter(part.ngram, part.length)
         draft = self.loaded(part)
-        return (HeadDrafter if draft.taps else ModelDrafter)(draft, part.gamma, part.confidence)
+        kind = HeadDrafter if draft.taps else ModelDrafter
+        if draft.mask_token is not None:
+            kind = BlockDrafter
+        return kind(draft, part.gamma, part.confidence)
 
     def _automatic(self) -> Parts:
         if self._auto is None:

@@ -16,7 +16,7 @@ from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.gguf.ollama import NO_MODELFILE
 from foretell.checkpoints.gguf.tokens import Tokens
 from foretell.checkpoints.heads import refuse_head
-from foretell.core import checks
+from foretell.core import checks, tuning
 from foretell.core.errors import ForetellError
 from foretell.runtime.candidates import Candidates
 from foretell.runtime.defaults import Defaults
@@ -83,6 +83,18 @@ class Source:
         if tokenizer is None:
             raise ForetellError(f"{name} is already loaded, so it needs tokenizer= as well")
         return Source(name, model, tokenizer, found)
+
+    @property
+    def pard(self) -> tuple[int, int] | None:
+        """The mask token and the slots, if it or its adapter was tuned to draft a block at once."""
+        record = self.adapter and DraftRecord.read(self.adapter.folder)
+        if record and record.pard_token is not None:
+            token, slots = record.pard_token, record.held_out["gamma"]
+        elif (token := getattr(self.origin.config, "pard_token", None)) is None:
+            return None
+        else:
+            slots = tuning.PARD_SLOTS
+        return checks.integer(f"pard_token of {self.name}", token, 0), slots
 
     def has_same_tokens(self, other: "Source") -> bool:
         return other.tokenizer is self.tokenizer or self.tokenizer.has_same_tokens(other.tokenizer)
