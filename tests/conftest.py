@@ -1,4 +1,5 @@
 import io
+import os
 import shutil
 import socket
 import sys
@@ -137,3 +138,16 @@ def no_server():
 @pytest.fixture
 def client(start):
     return start().client
+
+
+@pytest.fixture
+def gpu():
+    """The best adapter. Where a test may not be skipped, as in CI, set NEEDS_GPU."""
+    from foretell.backends.gpu.device import best_device
+
+    try:
+        return best_device()
+    except foretell.ForetellError as error:
+        if os.environ.get("NEEDS_GPU"):
+            raise
+        pytest.skip(str(error))

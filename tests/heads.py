@@ -202,9 +202,12 @@ class Eagle:
         return [states[tap] for tap in self.taps]
 
     def logits(self, tokens, path):
-        states, ids = self.head.fuse(self.tapped(tokens[:-1])), [*tokens[1:], *path]
+        """In float64, since down a long path float32's own errors would near the tests' bound."""
+        head, tapped = copy.deepcopy(self.head).double(), self.tapped(tokens[:-1])
+        states, ids = head.fuse([each.double() for each in tapped]), [*tokens[1:], *path]
         while True:
-            logits, own = self.head(self.embeddings[ids[: states.shape[1]]][None], states)
+            logits, own = head(self.embeddings[ids[: states.shape[1]]][None].double(), states)
             if states.shape[1] == len(ids):
-                return torch.full([tiny.VOCAB], -torch.inf).scatter(0, self.tokens, logits[0, -1])
+                unguessed = logits.new_full([tiny.VOCAB], -torch.inf)
+                return unguessed.scatter(0, self.tokens, logits[0, -1])
             states = torch.cat([states, own[:, -1:]], 1)

@@ -50,6 +50,7 @@ class Hub(BaseHTTPRequestHandler):
         if path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in files]
             info = {"id": repository, "sha": server.commit, "siblings": siblings}
+            info["cardData"] = {"license": server.licence}
             return self.reply(200, json.dumps(info).encode())
         name = unquote(path).partition("/resolve/")[2].partition("/")[2]
         if name not in files:
@@ -80,6 +81,7 @@ def serve(folder, home, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder = folder
     server.repositories, server.requests = {}, []
+    server.licence = "mit"
     server.sizes = {}  # that it lists in place of a file's own
     server.mood, server.commit, server.asked = "well", "1" * 40, set()
     server.status, server.failing = None, ""  # the answer to every path that holds this text

@@ -3,7 +3,6 @@ import shutil
 import tracemalloc
 
 import gguf
-import handmade
 import huggingface_hub
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from foretell.settings.spec import ModelSpec
 
 import families
 import ggufs
+import handmade
 import tiny
 
 TOKENS = tiny.random_tokens(300)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from foretell.runtime.building import Target
 from foretell.settings.spec import ModelSpec
 from foretell.text import gguf
 
+import blocks
 import families
 import heads
 import scaled
@@ -79,6 +81,17 @@ CONFIGS = {
         | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 50},
     ),
 }
+SLIDING = {
+    "use_sliding_window": True,
+    "sliding_window": 8,
+    "layer_types": families.WINDOW["layer_types"][:2],
+}
+BLOCK_HEADS = {
+    "dflash": blocks.DFlash,
+    "dflash2": partial(blocks.DFlash2, **SLIDING),
+    "dspark": partial(blocks.DSpark, rope_is_neox_style=False),
+    "speculators": blocks.Speculators,
+}
 SCALED = ("one scale", "ModelOpt's NVFP4", "compressed NVFP4", "MXFP4")
 # It does not know the tiny tokenizer, so each class is told to write it as GPT-2's.
 CONVERT = """
@@ -89,8 +102,11 @@ from conversion.base import ModelBase, TextModel
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 prepare = TextModel.prepare_metadata
 def with_plain_vocabulary(self, *arguments, **options):
-    self.set_vocab = self._set_vocab_gpt2
+    if not self.target_model_dir:  # a head asks its target's class
+        self.set_vocab = self._set_vocab_gpt2
     prepare(self, *arguments, **options)
+from conversion.llama import LlamaModel
+LlamaModel.set_vocab = TextModel._set_vocab_gpt2
 TextModel.prepare_metadata = with_plain_vocabulary
 usual = ModelBase.load_hparams
 def load_hparams(folder, is_mistral_format):  # transformers' defaults would add experts
@@ -102,6 +118,7 @@ for folder in sys.argv[1:]:
     sys.argv += ["--outtype", "f32"] * (not folder.endswith("one scale"))  # it would widen FP8
     sys.argv += ["--no-mtp"] * folder.endswith(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"))
     sys.argv += ["--fuse-qkv", "--fuse-gate-up-exps"] * folder.endswith("fused")
+    sys.argv += ["--target-model-dir", folder[:-4] + "target"] * folder.endswith("/head")
     try:
         convert_hf_to_gguf.main()
     except Exception as error:
@@ -140,6 +157,9 @@ def converted(tmp_path_factory):
     folders += [root / form for form in SCALED]
     models["mtp"] = heads.Mtp(root / "mtp")
     folders.insert(0, models["mtp"].target)  # first, since the converter remembers --no-mtp
+    for name, kind in BLOCK_HEADS.items():
+        models[name] = kind(root / name)
+        folders.append(models[name].draft)
     subprocess.run(
         [sys.executable, "-c", CONVERT.format(source=str(SOURCE)), *folders],
         stderr=subprocess.DEVNULL,
@@ -171,15 +191,25 @@ def test_every_architecture_is_converted(converted):
     assert written == GGUF_FAMILIES.keys()
 
 
-def test_a_converted_head_guesses_as_its_checkpoints_does(converted):
-    def chances(name):
-        draft = foretell.DraftModel("self:mtp", weights="f32", gamma=3)
-        with foretell.load(converted[0] / name, draft=draft, backend="native") as llm:
-            trace = llm.generate(tiny.random_tokens(30), max_tokens=8, trace=True).trace
-        return [guess.draft_probability for each in trace for guess in each.guesses]
+def chances(target, draft):
+    draft = foretell.DraftModel(draft, weights="f32", gamma=3)
+    with foretell.load(target, draft=draft, backend="native") as llm:
+        trace = llm.generate(tiny.random_tokens(30), max_tokens=8, trace=True).trace
+    found = [guess.draft_probability for each in trace for guess in each.guesses]
+    assert len(found) > 9
+    return found
 
-    assert len(chances("mtp")) > 9
-    assert chances("mtp.gguf") == pytest.approx(chances("mtp"), abs=1e-4)
+
+def test_a_converted_head_guesses_as_its_checkpoints_does(converted):
+    expected = chances(converted[0] / "mtp", "self:mtp")
+    assert chances(converted[0] / "mtp.gguf", "self:mtp") == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", BLOCK_HEADS)
+def test_a_converted_block_head_guesses_as_its_checkpoint_does(converted, kind):
+    head = converted[1][kind]
+    expected = chances(head.target, head.draft)
+    assert chances(head.target, f"{head.draft}.gguf") == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,18 @@ The differences are those of Ollama's `convert/` and `llama/compat/`.
 
 import re
 
-import handmade
 import numpy as np
 import pytest
-from handmade import ENDS, LLAMA, QWEN35, QWEN35_SIZES, block, guesses, logprobs, weights, write
 
 import foretell
 from foretell import ForetellError
 from foretell.runtime.catalog import cached_models
 
+import handmade
 import hubs
 import ollamas
 import tiny
+from handmade import ENDS, LLAMA, QWEN35, QWEN35_SIZES, block, guesses, logprobs, weights, write
 
 MEDIA = weights(**{"v.blk.0.ln1": 8, "mm.input_projection": (8, 8), "a.conv1d.0": 8})
 EPSILON = "attention.layer_norm_rms_epsilon"

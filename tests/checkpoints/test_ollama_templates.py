@@ -5,7 +5,6 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from handmade import write
 
 import foretell
 from foretell import ForetellError
@@ -16,6 +15,7 @@ from foretell.text.templates import render
 import hubs
 import ollamas
 from chats import RESULT, USER, calling
+from handmade import write
 
 SYSTEM, ANSWER = ({"role": role, "content": role[0].upper()} for role in ("system", "assistant"))
 CHAT = [SYSTEM, USER, ANSWER, USER]

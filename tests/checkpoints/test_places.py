@@ -3,9 +3,7 @@
 import json
 import shutil
 
-import handmade
 import pytest
-from handmade import ENDS, QWEN35, QWEN35_SIZES, guesses, logprobs, write
 from huggingface_hub import constants
 
 import foretell
@@ -15,7 +13,9 @@ from foretell.checkpoints.gguf.file_names import choose, heads_for
 from foretell.runtime.catalog import cached_models
 
 import ggufs
+import handmade
 import hubs
+from handmade import ENDS, QWEN35, QWEN35_SIZES, guesses, logprobs, write
 
 NAME = "owner/m-GGUF"
 OTHERS = "mmproj-m-Q8_0 MTP/mtp-m-Q8_0 eagle3-m-Q4_K_M dflash-m-Q8_0 dspark-m-Q4_0 imatrix_unsloth"

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -64,6 +65,23 @@ def test_acceptance_rises_and_the_text_stays(distill, llm, reference, tmp_path, 
 
 
 @pytest.mark.slow
+def test_parallel_teaches_a_draft_its_later_slots(distill, llm, reference, tmp_path):
+    base = tiny.save(tiny.blurred(reference, 0.1), tmp_path / "base")
+    assert distill("--parallel", "--draft", base, "--max-tokens", 12, "--gamma", 4).status == 0
+    record = json.loads((tmp_path / "out/foretell_draft.json").read_text())
+    assert (record["format"], record["pard_token"]) == (2, tiny.VOCAB - 1)
+    tiny.edit_json(tmp_path / "base/config.json", pard_token=tiny.VOCAB - 1)
+    unseen = [[{"role": "user", "content": f"question {n}"}] for n in range(300, 600, 15)]
+    plain, before, after = (
+        llm.generate_many(unseen, max_tokens=12, draft=draft)
+        for draft in (None, DraftModel(base, gamma=4), DraftModel(tmp_path / "out", gamma=4))
+    )
+    assert [each.tokens for each in after] == [each.tokens for each in plain]
+    later = [sum(sum(r.stats.accepted_by_depth[1:]) for r in each) for each in (before, after)]
+    assert later[1] > 2 * later[0] + 5
+
+
+@pytest.mark.slow
 def test_a_draft_with_another_tokenizer_learns_the_answers_as_text(
     distill, llm, reference, tmp_path
 ):
@@ -115,12 +133,18 @@ def test_both_back_ends_and_peft_read_the_adapter_alike(distill, target, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "call"),
-    [(Workspace, "save_progress", 3), (Trainer, "step", 7), (Workspace, "finish", 0)],
+    ("owner", "method", "call", "flags"),
+    [
+        (Workspace, "save_progress", 3, []),
+        (Trainer, "step", 7, []),
+        (Trainer, "step", 7, ["--parallel"]),
+        (Workspace, "finish", 0, []),
+    ],
 )
 def test_a_killed_job_ends_as_an_unbroken_one_does(
-    quick, tmp_path, monkeypatch, owner, method, call
+    quick, tmp_path, monkeypatch, owner, method, call, flags
 ):
+    quick = partial(quick, *flags)
     quick(output="whole")
     calls, original = count(), getattr(owner, method)
 
@@ -135,7 +159,7 @@ def test_a_killed_job_ends_as_an_unbroken_one_does(
     assert "other prompts or settings" in quick("--seed", 1).err
     assert quick().status == 0
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
-    if method == "learn":
+    if method == "step":
         assert next(calls) == 3 * 5 + 1  # no step was taken twice
 
 

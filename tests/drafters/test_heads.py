@@ -238,6 +238,6 @@ def test_a_head_that_cannot_run_says_why(tmp_path):
     head.save(without=["d2t"])
     with pytest.raises(ForetellError, match="lacks the tensor d2t"):
         foretell.load(head.target, draft=head.draft, backend="native")
-    tiny.edit_json(Path(head.draft, "config.json"), speculators_model_type="dflash")
-    with pytest.raises(ForetellError, match="dflash head, which is not implemented"):
+    tiny.edit_json(Path(head.draft, "config.json"), speculators_model_type="peagle")
+    with pytest.raises(ForetellError, match="peagle head, which is not implemented"):
         foretell.load(head.target, draft=head.draft, backend="native")

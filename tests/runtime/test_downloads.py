@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from handmade import write
 
 import foretell
 from foretell import ForetellError
@@ -12,13 +11,17 @@ from foretell.runtime.catalog import cached_models
 from foretell.runtime.siblings import Candidate
 from foretell.runtime.sources import Source
 
+import blocks
 import ggufs
+import heads
 import hubs
 import ollamas
 import tiny
+from handmade import write
 
 SMALL = Candidate("owner/Small", 1e8, "other/Small-GGUF", "small:1b")
 GENERAL = Candidate("owner/General", 1e7, "other/General-GGUF")
+DFLASH = "z-lab/Qwen3.5-4B-DFlash"
 GB = 10**9
 
 
@@ -143,3 +146,27 @@ def test_a_model_that_is_here_and_does_not_fit_names_the_forms_that_would(
         foretell.load("owner/m:F32")
     with pytest.raises(ForetellError, match=r"is free; these would fit: q4 weights"):
         foretell.load(folder, device="cpu")
+
+
+def test_a_block_head_comes_before_the_models_own_where_a_pass_has_room(hub, tmp_path):
+    own = heads.Mtp(tmp_path / "Qwen3.5-4B")
+    hub.repositories[DFLASH] = Path(blocks.DFlash(tmp_path, built=own.built).draft)
+    assert [chosen(own.target, threads=count) for count in (2, 4)] == ["self:mtp", DFLASH]
+    sparse = heads.Mtp(tmp_path / "experts/Qwen3.5-4B", "qwen3_5_moe_text")
+    assert chosen(sparse.target, threads=4) == "self:mtp"
+
+
+def test_a_block_head_is_downloaded_unasked_only_under_an_open_licence(hub, tmp_path, caplog):
+    head = blocks.DFlash(tmp_path)
+    target = shutil.move(head.target, tmp_path / "Qwen3.5-4B")
+    hub.repositories[DFLASH], hub.licence = Path(head.draft), "cc-by-nc-4.0"
+    assert (chosen(target), hub.asked) == ("lookup", set())
+    assert f"without {DFLASH}: its licence is cc-by-nc-4.0" in caplog.text
+    assert chosen(target, draft=DFLASH) == chosen(target) == DFLASH
+
+
+def test_a_sibling_that_drafts_blocks_is_taken_where_a_pass_has_room(hub, target, monkeypatch):
+    monkeypatch.setattr(Source, "draft_candidates", lambda _: [Candidate("Qwen/Qwen3-0.6B", 1e8)])
+    assert chosen(target, threads=4) == chosen(target, threads=1) == "amd/PARD-Qwen3-0.6B"
+    shutil.rmtree(hub.folder.parent / "home/hub")
+    assert chosen(target, threads=1) == "Qwen/Qwen3-0.6B"

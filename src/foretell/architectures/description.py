@@ -33,6 +33,10 @@ class Linear:
     precise: bool = False  # it stays as it is stored: a router's errors would choose other experts
     expert: Slice | None = None
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outputs, self.inputs
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -52,6 +56,10 @@ class Table:
     rows: int
     width: int
     scale: float = 1.0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.width
 
 
 @dataclass(frozen=True)
@@ -225,6 +233,7 @@ class Description:
     logit_cap: float = 0.0  # a soft cap; 0 is none
     context: int
     unused: frozenset[str] = frozenset()  # modules that checkpoints hold, and the model never runs
+    interleaved: bool = False  # in its safetensors, the values that RoPE pairs lie side by side
 
     def parts(self, layers: Iterable[int] | None = None) -> list[Part]:
         """Each part that has weights, once: those of `layers`, and those outside any layer."""
@@ -240,7 +249,7 @@ class Description:
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """(outputs, inputs) of every linear module. Experts are not such modules."""
         linears = (part for part in self.parts() if isinstance(part, Linear) and not part.expert)
-        return {part.name: (part.outputs, part.inputs) for part in linears}
+        return {part.name: part.shape for part in linears}
 
     @property
     def is_recurrent(self) -> bool:
@@ -285,3 +294,24 @@ class Head:
         borrowed += [] if self.own_output else [self.body.head]
         own = [value for value in vars(self).values() if isinstance(value, Linear | Norm)]
         return [*(p for p in self.body.parts() if p not in borrowed), *self.tap_norms, *own]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockHead(Head):
+    """A head that guesses several tokens in one pass, from the last token and copies of a mask.
+
+    Every layer takes the keys and values of the earlier tokens from the target's fused states.
+    """
+
+    mask_token: int
+    slots: int  # the guesses of a whole block
+    first_slot: int  # the row that guesses the next token: the last token's own, or the first mask
+    # A slot's best tokens gain successors[token] . (predecessors[the token before] * gate(state)).
+    predecessors: Table | None = None
+    successors: Table | None = None
+    gate: Linear | None = None
+    candidates: int = 0  # that many; no other token can be guessed then
+    confidence: Linear | None = None  # [state, any predecessor] to the log odds of a hit
+
+    def parts(self) -> list[Part]:
+        return [*super().parts(), *filter(None, (self.predecessors, self.successors))]

@@ -1,5 +1,6 @@
 """The architectures that GGUF has for draft heads. Each is a family with no decoder of its own."""
 
+from foretell.architectures import block_heads
 from foretell.architectures.families import GGUF_FAMILIES
 from foretell.architectures.parts import Family
 from foretell.checkpoints.gguf.configs import REQUIRED, Config, Fields
@@ -31,6 +32,7 @@ _ASSISTANT_NAMES = {name: f"nextn.{name}" for name in ("pre_projection", "post_p
 _EAGLE3_NAMES = {"hidden_norm": "attn_norm_2", "model.input_norm": "enc.output_norm"}
 _HEADS = (
     Family({}, {"gemma4-assistant": _assistant}, {**_GEMMA4.gguf_names, **_ASSISTANT_NAMES}),
+    block_heads.GGUF_FAMILY,
     Family({}, {"eagle3": _eagle3}, _EAGLE3_NAMES, permuted=True),
 )
 GGUF_ARCHITECTURES = GGUF_FAMILIES | {name: each for each in _HEADS for name in each.gguf_configs}

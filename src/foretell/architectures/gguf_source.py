@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
 from foretell.architectures.gguf_heads import GGUF_ARCHITECTURES
-from foretell.architectures.source import of_expert, own_rows, shapes, stacked_shapes
+from foretell.architectures.source import Interleaving, of_expert, own_rows, shapes, stacked_shapes
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
-from foretell.checkpoints.gguf.file import FLOATS, Blocks, Tensor
+from foretell.checkpoints.gguf.file import FLOATS, Blocks, Tensor, floats_of
 from foretell.checkpoints.tensors import check_finite
 from foretell.core.errors import ForetellError
 from foretell.core.sampling import Floats
@@ -66,11 +66,7 @@ class GgufSource:
             self._take_apart(mixer.inputs)
         vectors = (part for part in description.parts() if isinstance(part, Vector))
         self._vectors = {self._place(part.name)[1] for part in vectors}
-        self._head_dims = {
-            part: mixer.head_dim
-            for mixer in (description.attentions if family.permuted else ())
-            for part in mixer.inputs[:2]
-        }
+        self._in_order = Interleaving(description.attentions * family.permuted).undo
         for name, shape in (item for part in parts for item in self._shapes(part).items()):
             if name not in self._tensors:
                 raise ForetellError(f"{checkpoint.name} lacks the tensor {name}")
@@ -80,9 +76,10 @@ class GgufSource:
                     f"but its metadata asks for {shape}"
                 )
 
-    def unused(self, description: Description) -> list[str]:
-        known = {name for part in description.parts() for name in self._shapes(part)}
-        known.update(filter(None, map(self._scale_name, description.parts())))
+    def unused(self, description: Description, *others: Part) -> list[str]:
+        parts = (*description.parts(), *others)
+        known = {name for part in parts for name in self._shapes(part)}
+        known.update(filter(None, map(self._scale_name, parts)))
         known |= {f"{self._place(module)[1]}.weight" for module in description.unused}
         blocks = self._checkpoint.metadata[f"{self._checkpoint.architecture}.block_count"]
         # The config holds RoPE's tables, and the blocks after the model's own are a draft head's.
@@ -132,16 +129,8 @@ class GgufSource:
                 for name, count, end in zip(names, counts, accumulate(counts), strict=True):
                     self._tensors[f"{block}{name}.{kind}"] = whole.part(end - count, count)
 
-    def _in_order(self, part: Part, rows: NDArray[Any]) -> NDArray[Any]:
-        """As transformers has them, with each head's halves apart."""
-        if not isinstance(part, Linear) or part not in self._head_dims:
-            return rows
-        pairs = rows.reshape(-1, self._head_dims[part] // 2, 2, *rows.shape[1:])
-        return pairs.swapaxes(1, 2).reshape(rows.shape)
-
     def _floats(self, part: Part, index: int) -> Floats:
-        stored = self._tensor(part, index).read()
-        values = stored.floats() if isinstance(stored, Blocks) else stored.astype(np.float32)
+        values = floats_of(self._tensor(part, index).read())
         check_finite(values, f"{part.name} of {self._checkpoint.name}")
         return values
 

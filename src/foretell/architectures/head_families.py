@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from foretell.architectures.block_heads import block_head
 from foretell.architectures.description import Attention, Description, Head, Layer, Linear, Norm
 from foretell.architectures.families import FAMILIES, gemma, text_config
 from foretell.architectures.parts import Parts, UnimplementedError
@@ -31,6 +32,7 @@ def gemma4_assistant(head: HeadCheckpoint | GgufHead, target: Description) -> He
     def layer(at: Parts) -> Layer:
         norm, owner = at.qk_norms()["query_norm"], owners[at.layer_type()]
         usual = gemma.layer(at, score_scale=1.0, query_norm=norm, shared_layer=owner)
+        assert usual.mixer
         mixer = replace(usual.mixer, inputs=usual.mixer.inputs[:1])
         return replace(usual, mixer=mixer, scale=at.vector("layer_scalar", 1))
 
@@ -65,6 +67,7 @@ def eagle3(head: HeadCheckpoint | GgufHead, target: Description) -> Head:
         at = replace(at, prefix="midlayer")
         norms = at.qk_norms() if config.model_type == "qwen3" else {}
         first, others = Layer(at.attention(bias=config.attention_bias, **norms), at.mlp()), []
+    assert first.mixer
     doubled = tuple(replace(each, inputs=2 * hidden) for each in first.mixer.inputs)
     first = replace(first, mixer=replace(first.mixer, before=None, inputs=doubled))
 
@@ -104,13 +107,13 @@ def mtp(head: Checkpoint | GgufCheckpoint, target: Description) -> Head:
 
 
 HEAD_FAMILIES = {"eagle3": eagle3, "gemma4_assistant": gemma4_assistant, "mtp": mtp}
+HEAD_FAMILIES |= dict.fromkeys(("dflash", "dflash2", "dspark"), block_head)
 
 
-def head_files(checkpoint: GgufCheckpoint) -> list[str]:
-    """The kinds of file beside a model that are implemented as its draft, best first."""
+def takes_mtp_file(checkpoint: GgufCheckpoint) -> bool:
+    """Whether its family has a head that may lie beside it under that name, as Gemma 4's does."""
     family = FAMILIES[checkpoint.config.model_type]
-    has_mtp = family.own_head or family is FAMILIES["gemma4_text"]  # whose assistant is named so
-    return ["mtp", "eagle3"] if has_mtp and not checkpoint.has_head else ["eagle3"]
+    return bool(family.own_head or family is FAMILIES["gemma4_text"]) and not checkpoint.has_head
 
 
 def holds_head(checkpoint: Checkpoint | GgufCheckpoint) -> bool:
@@ -130,7 +133,8 @@ def describe_head(checkpoint: Checkpoint | GgufCheckpoint, target: Description, 
     has_both = len({bool(mixer.window) for mixer in target.attentions}) == 2
     if kind == "gemma4_assistant" and not has_both:
         raise ForetellError(f"{refusal}: it reads the keys and values of a Gemma 4")
-    if kind == "mtp" and (layers := checkpoint.config.num_hidden_layers) != len(target.layers):
+    layers = checkpoint.settings.get("num_hidden_layers" if kind == "mtp" else "num_target_layers")
+    if layers and layers != len(target.layers):
         raise ForetellError(f"{refusal}: it follows {layers} layers, not {len(target.layers)}")
     try:
         head = HEAD_FAMILIES[kind](checkpoint, target)

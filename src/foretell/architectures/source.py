@@ -1,11 +1,20 @@
 """Where the weights of a description's parts come from."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
+from foretell.architectures.description import (
+    Attention,
+    Description,
+    Linear,
+    Norm,
+    Part,
+    Table,
+    Vector,
+)
 from foretell.checkpoints import scaled
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.file import Blocks
@@ -19,8 +28,8 @@ class WeightSource(Protocol):
 
     tied: bool  # the head and the embeddings are stored as one matrix
 
-    def unused(self, description: Description) -> list[str]:
-        """The tensors for which the description has no place, but for those known to be idle."""
+    def unused(self, description: Description, *others: Part) -> list[str]:
+        """The tensors of neither its parts nor the others, but for those known to be idle."""
 
     def format_of(self, part: Linear | Table) -> str:
         """The format in which it is stored, such as "bf16" or "Q4_K"."""
@@ -73,11 +82,29 @@ def of_expert(part: Part, stored: NDArray[Any], dimensions: int) -> NDArray[Any]
     return stored
 
 
+class Interleaving:
+    """Where a file has the values that RoPE pairs side by side, it puts them half a head apart."""
+
+    def __init__(self, attentions: Iterable[Attention]) -> None:
+        self._head_dims = {
+            part: mixer.head_dim
+            for mixer in attentions
+            for part in (*mixer.inputs[:2], mixer.query_norm, mixer.key_norm)
+        }
+
+    def undo(self, part: Part, rows: NDArray[Any]) -> NDArray[Any]:
+        if not isinstance(part, Linear | Norm) or part not in self._head_dims:
+            return rows
+        pairs = rows.reshape(-1, self._head_dims[part] // 2, 2, *rows.shape[1:])
+        return pairs.swapaxes(1, 2).reshape(rows.shape)
+
+
 class SafetensorsSource:
     """Checks every tensor that `parts` need before any is read."""
 
     def __init__(self, checkpoint: Checkpoint, description: Description, parts: list[Part]) -> None:
         self._checkpoint = checkpoint
+        self._in_order = Interleaving(description.attentions * description.interleaved).undo
         self._tensors = tensors = checkpoint.text_tensors
         self._scaled = scaled.find(tensors, checkpoint.quantization_config)
         self._stored = {bare(name): name for name in (*tensors.shapes, *self._scaled)}
@@ -105,8 +132,9 @@ class SafetensorsSource:
                 f"the native back end does not read {dtype}, in which {model} stores {stored}"
             )
 
-    def unused(self, description: Description) -> list[str]:
-        known = {bare(name) for part in description.parts() for name in self._shapes(part)}
+    def unused(self, description: Description, *others: Part) -> list[str]:
+        parts = (*description.parts(), *others)
+        known = {bare(name) for part in parts for name in self._shapes(part)}
         for name, quantized in self._scaled.items():
             known.update(map(bare, quantized.names if bare(name) in known else ()))
         idle = tuple(f"{bare(module)}." for module in description.unused)
@@ -125,11 +153,13 @@ class SafetensorsSource:
         else:
             stored = of_expert(part, self._tensors.read(name), 2)
         if isinstance(stored, Blocks):
-            return stored._replace(data=own_rows(part, stored.data))
-        return own_rows(part, stored.T if self._is_transposed(part) else stored)
+            return stored._replace(data=self._in_order(part, own_rows(part, stored.data)))
+        return self._in_order(
+            part, own_rows(part, stored.T if self._is_transposed(part) else stored)
+        )
 
     def weights(self, part: Norm | Vector) -> Floats:
-        stored = self._tensors.read_floats(self._name(part, 0))
+        stored: Floats = self._in_order(part, self._tensors.read_floats(self._name(part, 0)))
         if isinstance(part, Vector) and part.logarithmic:
             return -np.exp(stored)
         if isinstance(part, Norm) and part.offset:
@@ -137,7 +167,8 @@ class SafetensorsSource:
         return stored
 
     def bias(self, part: Linear | Norm) -> Floats:
-        return own_rows(part, of_expert(part, self._tensors.read_floats(self._name(part, 1)), 1))
+        stored = self._tensors.read_floats(self._name(part, 1))
+        return self._in_order(part, own_rows(part, of_expert(part, stored, 1)))
 
     def _name(self, part: Part, index: int) -> str:
         return self._stored[bare(list(self._shapes(part))[index])]

@@ -224,7 +224,8 @@ class Chat:
             return None
         lark = Lark()
         with explained("the tools' schemas are not valid"):
-            message = harmony.message_rule(lark, format and format.rule(lark), offer, free=free)
+            content = format.rule(lark) if format else None
+            message = harmony.message_rule(lark, content, offer, free=free)
         if limit == 0:
             return self.grammars.compile(lark, message)
         opening = self.grammars.compile(lark, f"{literal(harmony.THINK.opener)} | {message}")

@@ -19,7 +19,10 @@ def head_kind(folder: Folder) -> str | None:
         return str(kind)
     if stored.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
         return "gemma4_assistant"
-    is_eagle = "draft_vocab_size" in stored or "eagle3" in str(stored.get("architectures")).lower()
+    classes = str(stored.get("architectures")).lower()
+    if "dflash_config" in stored or "dflash" in classes or "dspark" in classes:
+        return "dflash"
+    is_eagle = "draft_vocab_size" in stored or "eagle3" in classes
     return "eagle3" if is_eagle else None
 
 

@@ -122,6 +122,13 @@ def list_files(name: str, revision: str | None, *, patient: bool = True) -> dict
         return _in_background(listed).result(_TIMEOUT_SECONDS if patient else _PATIENCE_SECONDS)
 
 
+def licence_of(name: str) -> str:
+    """As its card says."""
+    with _reported(name, name, None):
+        card = huggingface_hub.model_info(name, timeout=_PATIENCE_SECONDS).card_data
+        return str((card and card.license) or "not stated")
+
+
 def files_around(cached: Path) -> dict[str, int]:
     """`list_files` for the commit of a cached file, or nothing if the hub does not say. A commit
     never changes, so the hub is asked only once."""

@@ -18,6 +18,7 @@ _NO_EFFECT = re.compile(
     | \.(inv_freq|cos_cached|sin_cached|position_ids)$    # buffers that follow from the config
     | \.(attn|attention)\.(bias|masked_bias|causal_mask)$ # and stored causal masks
     | \.(input|input_global|q|k|v|kv|prob)_scale$ | [._]activation_scale$  # to round activations
+    | ^(d2t|t2d|verifier_.+)$                             # of a head's vocabulary and training
     | \._extra_state$                # of training
     """,
     re.VERBOSE,
@@ -26,7 +27,8 @@ _NO_EFFECT = re.compile(
 
 def bare(name: str) -> str:
     """The same for a causal model, its base model, and a multimodal model's text part."""
-    name = name.replace(".self_attn.gate_proj", ".self_attn.g_proj")  # LFM3 has both
+    name = name.replace(".self_attn.gate_proj", ".self_attn.g_proj")  # LFM3 has both,
+    name = name.replace("_codebook.weight", "_codebook")  # as DFlash 2 has these
     return _WRAPPERS.sub("", name)
 
 

@@ -64,7 +64,8 @@ class Fp8:
         codes = self._tensors.read_bytes(weight).reshape(-1, *self.shape[-2:])[own]
         scales = self._tensors.read(scale).reshape(-1, *self._grid)[own].astype(np.float32)
         numbers = np.arange(256, dtype=np.uint8).view(_FP8[self._tensors.dtypes[weight]])
-        values, (rows, inputs) = numbers.astype(np.float32)[codes], self._block
+        values: Floats = numbers.astype(np.float32)[codes]
+        rows, inputs = self._block
         for index, band in enumerate(scales):
             values[index * rows : (index + 1) * rows] *= band.repeat(inputs)[: values.shape[1]]
         return values

@@ -1,9 +1,14 @@
 """Work that nothing has to wait for, such as loading a draft."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from typing import TypeVar
+
+from huggingface_hub.utils.tqdm import tqdm
+
+_Part = TypeVar("_Part")
 
 # Told what share of a model's weights this thread has loaded.
 on_loading = ContextVar[Callable[[float], None]]("on_loading", default=lambda share: None)
@@ -43,6 +48,16 @@ class Background(threading.Thread):
         """Waits only until it next calls `stop_if_abandoned`."""
         self.is_abandoned = True
         self.wait()
+
+
+def loading(name: str, parts: Sequence[_Part]) -> Iterator[_Part]:
+    """Each in turn, with the progress shown to whoever waits."""
+    is_waited_for = threading.current_thread() is threading.main_thread()
+    shown = tqdm(parts, f"Loading {name}", leave=False, disable=not is_waited_for or None)
+    for index, part in enumerate(shown):
+        stop_if_abandoned()
+        on_loading.get()(index / len(parts))
+        yield part
 
 
 def stop_if_abandoned() -> None:

@@ -204,3 +204,32 @@ class HeadCache(Cache, Protocol):
 
     def restart(self, count: int) -> None:
         """Forget all that was read, and all but the last `count` states."""
+
+
+@runtime_checkable
+class BlockCache(Cache, Protocol):
+    """A block head's cache. Its length counts the tokens whose hidden states it has been given."""
+
+    @property
+    def first(self) -> int:
+        """The position of the first state that it holds."""
+
+    @property
+    def keys(self) -> Cache:
+        """Of the tokens from there on."""
+
+    def add(self, target: Cache, logits: Logits, nodes: Sequence[int]) -> None:
+        """Take the states of these pending nodes of the target, which it is about to keep."""
+
+    def restart(self, position: int) -> None:
+        """Forget all, and go on from there."""
+
+
+class Slots(Logits, Protocol):
+    """What a block head makes of its slots, each of which may depend on the token before it."""
+
+    def after(self, slots: Sequence[int], tokens: Sequence[int]) -> tuple[Logits, Sequence[int]]:
+        """Logits, and the row of each slot after its token."""
+
+    def confidences(self, slots: Sequence[int], tokens: Sequence[int]) -> list[float]:
+        """The log odds that each one's best guess is right, or nothing if the head does not say."""

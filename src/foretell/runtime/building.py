@@ -8,24 +8,30 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from foretell.architectures.description import BlockHead
 from foretell.architectures.families import describe
 from foretell.backends.layers import ALL_LAYERS, LayerChoice
 from foretell.backends.machine import return_freed_memory
+from foretell.backends.native.block_head import NativeBlockHead
 from foretell.backends.native.head import NativeHead
+from foretell.backends.native.head_weights import HeadWeights
 from foretell.backends.native.model import NativeModel, Processor, new_processor
+from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
 from foretell.checkpoints.heads import as_head
 from foretell.core.errors import ForetellError, TooLargeError, UnsupportedModelError
+from foretell.core.protocols import Model
 from foretell.runtime.sizes import with_advice
 from foretell.runtime.sources import FEW_BITS, Source, find_adapter, locate, log
 from foretell.settings.drafts import OWN_HEAD, QUANTIZED, DraftModel
 from foretell.settings.spec import ModelSpec
 
 if TYPE_CHECKING:
+    from foretell.backends.gpu.model import GpuModel
     from foretell.backends.torch.model import TorchModel
 
-Built: TypeAlias = "NativeModel | TorchModel"
+Built: TypeAlias = "NativeModel | GpuModel | TorchModel"
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and either under WSL
 
@@ -60,7 +66,7 @@ class Target:
             raise with_advice(error, source.origin) from None
         return Target(spec, source, model, pool)
 
-    def load_draft(self, draft: DraftModel) -> tuple["Built | NativeHead", Source]:
+    def load_draft(self, draft: DraftModel) -> tuple[Model, Source]:
         draft = locate(draft, self.source.name)
         if head := self.source.origin if draft.model == OWN_HEAD else as_head(draft.model):
             return self._load_head(draft, head), self.source
@@ -69,19 +75,29 @@ class Target:
         is_unplaced = draft.backend == draft.device == "auto"
         if draft.model != "self":
             source = Source.find(draft.model, draft.tokenizer, adapter=adapter)
-        elif is_unplaced and not draft.weights and not (adapter and adapter.weights):
+        elif is_unplaced and not draft.weights and self._can_share(adapter):
             return self.model.sharing_weights(layers, adapter), replace(
                 self.source, adapter=adapter
             )
         else:
             source = replace(self.source, adapter=adapter or self.source.adapter)
-        follows = is_unplaced and isinstance(source.origin, Checkpoint)
+        if is_unplaced and self.model.device == "gpu":
+            with suppress(UnsupportedModelError):  # it guesses as well on the CPU
+                spec = ModelSpec(draft.model, weights=draft.weights, device="gpu")
+                return _build(spec, source, self.pool, layers, compiled=False), source
+        follows = (
+            is_unplaced and self.model.device != "gpu" and isinstance(source.origin, Checkpoint)
+        )
         device = self.model.device if follows else draft.device
         spec = ModelSpec(draft.model, weights=draft.weights, backend=draft.backend, device=device)
         format, compiled = self._draft_format(draft, source.origin), bool(self.spec.compile)
         return _build(spec, source, self.pool, layers, format, compiled=compiled), source
 
-    def _load_head(self, draft: DraftModel, origin: Any) -> NativeHead:
+    def _can_share(self, adapter: Adapter | None) -> bool:
+        """Whether a "self" draft with this adapter can run on the target's own weights."""
+        return not adapter or not (adapter.weights or self.model.device == "gpu")
+
+    def _load_head(self, draft: DraftModel, origin: Any) -> NativeHead | NativeBlockHead:
         placed = draft.backend == "torch" or draft.device not in ("auto", "cpu")
         if placed or not isinstance(self.model, NativeModel):
             raise ForetellError(f"{draft.name} is a trained head, which needs the native back end")
@@ -89,7 +105,9 @@ class Target:
             raise ForetellError(
                 f"{draft.name} is a trained head, with no adapter or layers to skip"
             )
-        return NativeHead(origin, self.model, self._draft_format(draft, origin))
+        weights = HeadWeights.load(origin, self.model, self._draft_format(draft, origin))
+        is_block = isinstance(weights.head, BlockHead)
+        return NativeBlockHead(weights, origin.stamps) if is_block else NativeHead(weights)
 
     def _draft_format(self, draft: DraftModel, origin: Any) -> str | None:
         """By default int8, or q4 for a target of few bits, whose passes are short. A quantized
@@ -111,6 +129,8 @@ def _build(
 ) -> Built:
     """`draft_format` is for the native back end, and `compiled` for torch."""
     return_freed_memory()
+    if spec.device == "gpu":
+        return _build_on_gpu(spec, source, pool, layers)
     try:
         check_native(source.origin, spec)
         return NativeModel.load(
@@ -149,11 +169,24 @@ def _build(
     return model
 
 
+def _build_on_gpu(spec: ModelSpec, source: Source, pool: ThreadPool, layers: LayerChoice) -> Built:
+    if spec.backend == "torch" or not isinstance(source.origin, Checkpoint | GgufCheckpoint):
+        raise UnsupportedModelError('device="gpu" is not for torch, which takes "cuda" or "mps"')
+    if source.adapter or spec.cache not in (None, "f16"):
+        missing = "adapters" if source.adapter else f"cache={spec.cache}"
+        raise UnsupportedModelError(f"the GPU back end does not implement {missing}")
+    if not importlib.util.find_spec("wgpu"):
+        raise ForetellError('the GPU back end is missing: pip install "foretell[gpu]"')
+    from foretell.backends.gpu.model import GpuModel
+
+    return GpuModel.load(source.origin, pool.processor, spec.weights, layers, spec.max_context)
+
+
 def check_native(origin: Any, spec: ModelSpec) -> None:
     """Raises UnsupportedModelError if the model is for torch, whatever its family."""
     if isinstance(origin, GgufCheckpoint):
         if spec.backend == "torch" or spec.device not in ("auto", "cpu"):
-            raise UnsupportedModelError("a GGUF file runs only on the native back end, on the CPU")
+            raise UnsupportedModelError('a GGUF file does not run on torch; use "cpu" or "gpu"')
         return
     if spec.backend == "torch":
         raise UnsupportedModelError('backend="torch" was asked for')

@@ -3,16 +3,20 @@
 import logging
 from collections.abc import Callable
 
+from foretell.checkpoints import hub
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.heads import as_head
 from foretell.checkpoints.hub import UnreachableHubError
 from foretell.core.errors import ForetellError
 from foretell.runtime.building import is_native
 from foretell.runtime.candidates import Candidates
+from foretell.runtime.siblings import BLOCK_DRAFTERS
 from foretell.runtime.sizes import Download, is_on_machine
 from foretell.runtime.sources import Source, locate, log
 from foretell.settings.drafts import OWN_HEAD, DraftModel
 from foretell.settings.spec import ModelSpec
+
+_OPEN_LICENCES = ("apache-2.0", "bsd-2-clause", "bsd-3-clause", "cc-by-4.0", "cc0-1.0", "mit")
 
 
 def choose_draft(candidates: Candidates, use: Callable[[str], object]) -> str | None:
@@ -24,6 +28,7 @@ def choose_draft(candidates: Candidates, use: Callable[[str], object]) -> str | 
             continue
         try:
             if download := Download.of(name, patient=False):
+                _check_licence(name)
                 download.announce(" as the draft")
             use(name)
         except ForetellError as error:
@@ -33,6 +38,12 @@ def choose_draft(candidates: Candidates, use: Callable[[str], object]) -> str | 
         else:
             return name
     return None
+
+
+def _check_licence(name: str) -> None:
+    """Block drafters come from many publishers, some of whom restrict their use."""
+    if name in BLOCK_DRAFTERS and (licence := hub.licence_of(name)) not in _OPEN_LICENCES:
+        raise ForetellError(f"its licence is {licence}; to accept it, give it as the draft")
 
 
 def automatic_draft(spec: ModelSpec, *, native: bool = False) -> str | None:

@@ -4,6 +4,7 @@ import threading
 from contextvars import copy_context
 from typing import Self
 
+from foretell.backends.native.block_head import NativeBlockHead
 from foretell.backends.native.model import NativeModel
 from foretell.core import checks
 from foretell.core.background import beside_passes
@@ -45,7 +46,9 @@ class Engine:
     def disk_for(self, model: Model, name: str) -> DiskPrefixes | None:
         """The torch back end has none, since its bits may depend on how a cache was filled."""
         config = self.config
-        if not (config.disk_cache and config.across_requests and isinstance(model, NativeModel)):
+        if not isinstance(model, NativeModel | NativeBlockHead):
+            return None
+        if not (config.disk_cache and config.across_requests):
             return None
         limit, keeps_all = checks.size("", config.disk_cache_size), config.disk_cache == "all"
         disk = DiskPrefixes(CacheFolder(), name, model.identity, limit, keeps_all=keeps_all)

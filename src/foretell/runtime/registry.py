@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+from foretell.backends.native.block_head import NativeBlockHead
 from foretell.backends.native.head import NativeHead
 from foretell.backends.native.logits import NativeLogits
 from foretell.core.budget import Budget
@@ -13,6 +14,7 @@ from foretell.core.disk_prefixes import DiskPrefixes
 from foretell.core.prefixes import PrefixCache
 from foretell.core.protocols import Model
 from foretell.drafters.block import BlockDrafter
+from foretell.drafters.block_head import BlockHeadDrafter
 from foretell.drafters.copying import CopyDrafter
 from foretell.drafters.drafter import Drafter
 from foretell.drafters.forced import ForcedDrafter
@@ -106,7 +108,9 @@ class DrafterRegistry:
 
     @cached_property
     def _candidates(self) -> Candidates:
-        return self._target.source.candidates(native=self._target.model.backend == "native")
+        backend, threads = self._target.model.backend, self._target.pool.threads
+        found = self._target.source.candidates(native=backend != "torch")
+        return replace(found, threads=threads, takes_heads=backend == "native")
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -116,8 +120,10 @@ class DrafterRegistry:
         size = model.weight_bytes / self._target.model.weight_bytes
         draft = LoadedDraft(model, size, self._prefix_bytes, self._budget)
         draft.disk = self._disk_for(model, source.name)
-        if isinstance(model, NativeHead):
+        if isinstance(model, NativeHead | NativeBlockHead):
             draft.taps = model.taps
+        if isinstance(model, NativeBlockHead):
+            draft.mask_token, draft.slots = model.mask_token, model.slots
         if not self._target.source.has_same_tokens(source):
             translation = Translation(
                 self._vocabulary,
@@ -137,10 +143,12 @@ class DrafterRegistry:
         if isinstance(part, Lookup):
             return CopyDrafter(part.ngram, part.length)
         draft = self.loaded(part)
-        kind = HeadDrafter if draft.taps else ModelDrafter
-        if draft.mask_token is not None:
-            kind = BlockDrafter
-        return kind(draft, part.gamma, part.confidence)
+        of_model, of_head = (
+            (ModelDrafter, HeadDrafter)
+            if draft.mask_token is None
+            else (BlockDrafter, BlockHeadDrafter)
+        )
+        return (of_head if draft.taps else of_model)(draft, part.gamma, part.confidence)
 
     def _automatic(self) -> Parts:
         if self._auto is None:

@@ -75,12 +75,32 @@ _LARGEST_SIBLING, _LARGEST_GENERAL = 0.42, 0.14
 
 
 # A head reads one model's hidden states, so it is known by that model's name, not by its family.
-_ASSISTED = ("gemma-4-E2B-it", "gemma-4-E4B-it", "gemma-4-26B-A4B-it", "gemma-4-31B-it")
+_ASSISTED = [f"gemma-4-{size}-it" for size in ("E2B", "E4B", "12B", "26B-A4B", "31B")]
 _WITH_EAGLE = ("Llama-3.1-8B-Instruct", "Qwen3-8B", "Qwen3-30B-A3B")
 _HEADS = {
     **{name: f"google/{name}-assistant" for name in _ASSISTED},
     **{name: f"RedHatAI/{name}-speculator.eagle3" for name in _WITH_EAGLE},
 }
+_WITH_DFLASH = (
+    "Qwen3.5-4B", "Qwen3.5-9B", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3.5-122B-A10B",
+    "Qwen3.6-27B", "Qwen3.6-35B-A3B", "Qwen3-Coder-Next", "gpt-oss-20b", "gpt-oss-120b",
+)  # fmt: skip
+_BLOCK_HEADS = {
+    **{name: f"z-lab/{name}-DFlash" for name in _WITH_DFLASH},
+    **{f"Qwen3-{size}B": f"deepseek-ai/dspark_qwen3_{size}b_block7" for size in (4, 8, 14)},
+    "Qwen3-Coder-30B-A3B-Instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
+    "Qwen3.8-27B": "z-lab/Qwen3.8-27B-DFlash2",
+    "Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "gemma-4-12B-it": "deepseek-ai/dspark_gemma4_12b_block7",
+    "LFM2.5-1.2B-Instruct": "LiquidAI/LFM2.5-1.2B-Instruct-DSpark",
+}
+# A sibling that was tuned to draft in blocks serves the same targets.
+PARD = {
+    "Qwen/Qwen3-0.6B": "amd/PARD-Qwen3-0.6B",
+    "Qwen/Qwen2.5-0.5B-Instruct": "amd/PARD-Qwen2.5-0.5B",
+    "unsloth/Llama-3.2-1B-Instruct": "amd/PARD-Llama-3.2-1B",
+}
+BLOCK_DRAFTERS = {*_BLOCK_HEADS.values(), *PARD.values()}
 _OWNER = r"([\w-]+_|Meta-)?"  # which some publishers put before a name
 _PACKAGING = r"(-GGUF|[-.:](UD-)?(I?Q\d\w*|B?F16|F32))*(-\d+-of-\d+)?(\.gguf)?"
 
@@ -93,6 +113,10 @@ def is_copy(name: str, model: str) -> bool:
 
 def published_head(name: str) -> list[str]:
     return [head for model, head in _HEADS.items() if is_copy(name, model)]
+
+
+def published_block_head(name: str) -> list[str]:
+    return [head for model, head in _BLOCK_HEADS.items() if is_copy(name, model)]
 
 
 def candidates(name: str, config: Any, tokenizer: Tokenizer) -> list[Candidate]:

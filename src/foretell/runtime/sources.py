@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from foretell.architectures.head_families import head_files, holds_head
+from foretell.architectures.head_families import holds_head, takes_mtp_file
 from foretell.architectures.loading import find_model
 from foretell.checkpoints.adapter import Adapter
 from foretell.checkpoints.checkpoint import Checkpoint
@@ -89,12 +89,10 @@ class Source:
         """The mask token and the slots, if it or its adapter was tuned to draft a block at once."""
         record = self.adapter and DraftRecord.read(self.adapter.folder)
         if record and record.pard_token is not None:
-            token, slots = record.pard_token, record.held_out["gamma"]
-        elif (token := getattr(self.origin.config, "pard_token", None)) is None:
+            return record.pard_token, record.held_out["gamma"]
+        if (token := getattr(self.origin.config, "pard_token", None)) is None:
             return None
-        else:
-            slots = tuning.PARD_SLOTS
-        return checks.integer(f"pard_token of {self.name}", token, 0), slots
+        return checks.integer(f"pard_token of {self.name}", token, 0), tuning.PARD_SLOTS
 
     def has_same_tokens(self, other: "Source") -> bool:
         return other.tokenizer is self.tokenizer or self.tokenizer.has_same_tokens(other.tokenizer)
@@ -106,14 +104,16 @@ class Source:
         """The drafts for "auto". `native` says whether the target runs on that back end."""
         model = self.origin
         own_heads = [OWN_HEAD] if native and holds_head(model) else []
-        found = Candidates(self.name, native, self.draft_candidates(), own_heads)
+        config = model.config.get_text_config()
+        has_experts = any(getattr(config, f, 0) for f in ("num_experts_per_tok", "top_k_experts"))
+        found = Candidates(self.name, native, self.draft_candidates(), own_heads, has_experts)
         if not isinstance(model, GgufCheckpoint):
             return found
         return replace(
             found,
             own_heads=[str(model.draft), *own_heads] if native and model.draft else own_heads,
             file=str(model.paths[0]),
-            head_files=head_files(model),
+            takes_mtp_file=takes_mtp_file(model),
             quantization="Q4_K_M" if model.bits < FEW_BITS else "Q8_0",
         )
 

@@ -19,7 +19,7 @@ Weights = Annotated[
     str | None, Setting("Hold the weights as", choices=("f32", "bf16", "f16", *QUANTIZED))
 ]
 Backend = Annotated[str, Setting("One of", choices=("auto", "native", "torch"))]
-Device = Annotated[str, Setting("auto, cpu, cuda or mps.")]
+Device = Annotated[str, Setting("auto, cpu or gpu; on torch, cuda or mps.")]
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,10 @@ def gemma4(model: Parts) -> Description:
         inner = at.size("intermediate_size") * (2 if shares and config.use_double_wide_mlp else 1)
         norms = {**at.qk_norms(), "value_norm": at.norm(None, at.head_dim)}
         usual = gemma.layer(at, inner, score_scale=1.0, **norms)
-        mixer, dense, (queries, keys, _) = usual.mixer, usual.feed_forward, usual.mixer.inputs
+        mixer, dense = usual.mixer, usual.feed_forward
         assert isinstance(mixer, Attention)
         assert isinstance(dense, FeedForward)
+        queries, keys, _ = mixer.inputs
         if shares:
             owner = last_owner[at.layer_type()]
             mixer = replace(mixer, inputs=(queries,), key_norm=None, shared_layer=owner)

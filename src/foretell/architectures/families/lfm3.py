@@ -22,9 +22,9 @@ def _layer(at: Parts) -> Layer:
         return at.norm(name) if at.config.use_sandwich_norm else None
 
     mixer = lfm2.short_conv(at) if at.layer_type("conv", SLIDING) == "conv" else _attention(at)
-    norms = {"before": at.norm("ffn_norm"), "after": after("post_ffn_norm")}
-    mlp = at.mlp("feed_forward", words=lfm2.WORDS, act=None)
-    return Layer(replace(mixer, after=after("post_operator_norm")), replace(mlp, **norms))
+    mlp = at.mlp("feed_forward", words=lfm2.WORDS, act=None, before=at.norm("ffn_norm"))
+    mlp = replace(mlp, after=after("post_ffn_norm"))
+    return Layer(replace(mixer, after=after("post_operator_norm")), mlp)
 
 
 def lfm3(model: Parts) -> Description:

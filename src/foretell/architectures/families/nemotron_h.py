@@ -1,6 +1,7 @@
 """Nemotron-H and Nemotron 3: each layer is just one of Mamba-2, attention, an MLP and experts."""
 
 from dataclasses import replace
+from typing import Any
 
 from foretell.architectures import mamba
 from foretell.architectures.description import Description, FeedForward, Layer, Mixture, Table
@@ -31,7 +32,7 @@ def _mixture(at: Parts) -> Mixture:
     if config.topk_group < config.n_group:
         raise UnimplementedError("topk_group")
     width = at.size("moe_latent_size", at.hidden)
-    latent = {
+    latent: dict[str, Any] = {
         "latent_in": at.linear("mixer.fc1_latent_proj", width, at.hidden, bias),
         "latent_out": at.linear("mixer.fc2_latent_proj", at.hidden, width, bias),
     }

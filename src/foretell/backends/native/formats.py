@@ -1,6 +1,7 @@
 """The format in which each matrix is held."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from foretell.architectures.description import Description, Linear, Mixture, Part, Table
@@ -45,9 +46,10 @@ def formats_for(
 ) -> Formats:
     """Embeddings stay as they are stored, except in q4."""
     mix, formats = _q4_mix(description) if format == "q4" else {}, {}
+    embeddings = (description.embeddings, description.side and description.side.table)
     for part in parts:
         if isinstance(part, Linear | Table):
-            is_kept = part.precise if isinstance(part, Linear) else part == description.positions
+            is_kept = part.precise if isinstance(part, Linear) else part not in embeddings
             if format == "q4" and not is_kept:
                 formats[part] = mix.get(part, "q4k")
             elif format == STORED or is_kept or isinstance(part, Table):
@@ -77,7 +79,9 @@ def _q4_mix(description: Description) -> Formats:
 
 def memory_needed(formats: Formats, shared: Table | None = None) -> int:
     """Bytes, at most. A `shared` table is read from the output layer."""
-    bits = sum(_size(part) * _BITS[each] for part, each in formats.items() if part != shared)
+    bits = sum(
+        math.prod(part.shape) * _BITS[each] for part, each in formats.items() if part != shared
+    )
     return int(bits) // 8
 
 
@@ -89,7 +93,3 @@ def report_widened(name: str, source: WeightSource, formats: Formats) -> None:
             "%s has %s tensors, which run as %s: they take %.2f GB, and are no faster than Q8_0",
             *(name, types, _WIDER, memory_needed(widened) / 1e9),
         )
-
-
-def _size(part: Linear | Table) -> int:
-    return part.outputs * part.inputs if isinstance(part, Linear) else part.rows * part.width

@@ -6,11 +6,10 @@ import numpy as np
 
 from foretell.backends.native import _core
 from foretell.core.protocols import Ranking
-from foretell.core.sampling import Draw, Edit, Floats
+from foretell.core.sampling import Draw, Edit, Floats, Sampling
 
 
-def _filter(draw: Draw) -> _core.Filter:
-    sampling = draw.sampling
+def filter_of(sampling: Sampling) -> _core.Filter:
     return _core.Filter(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
 
 
@@ -18,6 +17,23 @@ def _apply(edit: Edit | None, row: Floats) -> None:
     if edit:
         inside = edit.tokens < len(row)
         row[edit.tokens[inside]] += edit.amounts[inside]
+
+
+def edited(values: Floats, draw: Draw) -> Floats:
+    """A row after all that comes before the temperature. The row itself is not changed."""
+    if not draw.edits:
+        return values
+    values = values.copy()
+    _apply(draw.bias, values)
+    if draw.repeated is not None:
+        tokens = draw.repeated[draw.repeated < len(values)]
+        seen, penalty = values[tokens], draw.sampling.repetition_penalty
+        values[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
+    _apply(draw.penalty, values)
+    _apply(draw.banned, values)
+    if draw.forbidden is not None:
+        values[draw.forbidden] = -np.inf
+    return values
 
 
 class NativeLogits:
@@ -29,9 +45,9 @@ class NativeLogits:
         self.hidden = hidden or {}
 
     def rank(self, rows: Sequence[int], draws: Sequence[Draw], count: int) -> list[Ranking]:
-        edited = [self._edited(row, draw) for row, draw in zip(rows, draws, strict=True)]
-        filters, keys = [*map(_filter, draws)], [draw.key for draw in draws]
-        return [Ranking(*each) for each in self._processor.rank(edited, filters, keys, count)]
+        values = [edited(self.values[row], draw) for row, draw in zip(rows, draws, strict=True)]
+        filters, keys = [filter_of(draw.sampling) for draw in draws], [draw.key for draw in draws]
+        return [Ranking(*each) for each in self._processor.rank(values, filters, keys, count)]
 
     def logprobs(self, row: int, tokens: Sequence[int]) -> list[float]:
         values = self.values[row]
@@ -39,24 +55,8 @@ class NativeLogits:
         return [float(values[token]) - total for token in tokens]
 
     def distribution(self, row: int, draw: Draw) -> Floats:
-        values = self._edited(row, draw)
+        values = edited(self.values[row], draw)
         weights: Floats = np.exp((values - values.max()) / draw.sampling.temperature)
-        weights[values < self._processor.cutoff(values, _filter(draw))] = 0
+        weights[values < self._processor.cutoff(values, filter_of(draw.sampling))] = 0
         weights /= weights.sum()
         return weights
-
-    def _edited(self, row: int, draw: Draw) -> Floats:
-        values: Floats = self.values[row]
-        if not draw.edits:
-            return values
-        values = values.copy()
-        _apply(draw.bias, values)
-        if draw.repeated is not None:
-            tokens = draw.repeated[draw.repeated < len(values)]
-            seen, penalty = values[tokens], draw.sampling.repetition_penalty
-            values[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
-        _apply(draw.penalty, values)
-        _apply(draw.banned, values)
-        if draw.forbidden is not None:
-            values[draw.forbidden] = -np.inf
-        return values

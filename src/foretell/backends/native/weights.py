@@ -1,13 +1,11 @@
 """A description's weights, packed for the engine."""
 
 import os
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from huggingface_hub.utils.tqdm import tqdm
 from numpy.typing import NDArray
 
 from foretell.architectures.description import Description, Linear, Norm, Part, Table, Vector
@@ -16,9 +14,9 @@ from foretell.backends.native import _core
 from foretell.backends.native.codebooks import codebook_of
 from foretell.backends.native.formats import FLOATS, GGML_TYPES, Formats
 from foretell.checkpoints.adapter import NO_CHANGES, Changes
-from foretell.checkpoints.gguf.file import Blocks
+from foretell.checkpoints.gguf.file import Blocks, floats_of
 from foretell.checkpoints.tensors import check_finite
-from foretell.core.background import beside_passes, on_loading, stop_if_abandoned
+from foretell.core.background import beside_passes, loading
 from foretell.core.errors import explained
 from foretell.core.sampling import Floats
 
@@ -61,9 +59,11 @@ def compact_pays(processor: _core.Processor, weights: NDArray[Any] | Blocks) -> 
 
 def shared_table(description: Description, source: WeightSource, formats: Formats) -> Table | None:
     """Tied embeddings need no copy if the packed head holds the values that they are to have."""
+    if not source.tied:
+        return None
     own, head = formats[description.embeddings], formats[description.head]
     is_same = head in (own, "q6k") or (head == "f32" and own in FLOATS)
-    return description.embeddings if source.tied and is_same else None
+    return description.embeddings if is_same else None
 
 
 class Weights:
@@ -96,12 +96,8 @@ class Weights:
         self.matrices: dict[Linear, _core.Matrix] = {}
         self.vectors: dict[Norm | Vector, Floats] = {}
         self.biases: dict[Linear | Norm, Floats] = {}
-        self._tables: dict[Table, NDArray[Any] | _core.Matrix] = {}
-        is_waited_for = threading.current_thread() is threading.main_thread()
-        shown = tqdm(parts, f"Loading {name}", leave=False, disable=not is_waited_for or None)
-        for index, part in enumerate(shown):
-            stop_if_abandoned()
-            on_loading.get()(index / len(parts))
+        self._tables: dict[str, NDArray[Any] | _core.Matrix] = {}
+        for part in loading(name, parts):
             with explained(f"cannot load {part.name} of {name}"):
                 self._load(part, source, changes)
         self.processor = processor
@@ -114,7 +110,7 @@ class Weights:
 
     def look_up(self, table: Table, rows: Sequence[int]) -> Floats:
         """[row, width], scaled."""
-        held = self._tables[table]
+        held = self._tables[table.name]
         values: Floats = (
             held.unpack(self.processor, rows)
             if isinstance(held, _core.Matrix)
@@ -136,8 +132,7 @@ class Weights:
         elif isinstance(part, Linear):
             weights = self._matrix(part, source, changes)
             if term := changes.terms.get(part.name):
-                floats = weights.floats() if isinstance(weights, Blocks) else weights
-                weights = floats.astype(np.float32) + term.up @ term.down
+                weights = floats_of(weights) + term.up @ term.down
             self.matrices[part] = self._pack(weights, self._format(part, changes))
             if part.bias:
                 self.biases[part] = source.bias(part)
@@ -158,15 +153,15 @@ class Weights:
         shared = shared_table(self.description, source, self.formats) == table
         changed = head.name in changes.terms or head.name in changes.weights
         if shared and self.matrices[head].unpacks and not changed:
-            self._tables[table] = self.matrices[head]
+            self._tables[table.name] = self.matrices[head]
             return
         weights, format = self._matrix(table, source, changes), self._format(table, changes)
         if isinstance(weights, Blocks) or format not in FLOATS:
-            self._tables[table] = pack(self.processor, weights, format)
+            self._tables[table.name] = pack(self.processor, weights, format)
             return
         if not source.tied or table != self.description.embeddings:  # or the head has been checked
             check_finite(weights, f"{table.name} of {self.name}")
-        self._tables[table] = weights.copy()
+        self._tables[table.name] = weights.copy()
 
     def _matrix(
         self, part: Linear | Table, source: WeightSource, changes: Changes

@@ -30,10 +30,10 @@ class Fields:
     def __init__(self, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self.architecture = str(metadata.get("general.architecture"))
         self.tensors = tensors
-        self._metadata = metadata
+        self.metadata = metadata
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self._metadata.get(f"{self.architecture}.{key}", default)
+        value = self.metadata.get(f"{self.architecture}.{key}", default)
         if value is REQUIRED:
             raise ValueError(f"it lacks {self.architecture}.{key}")
         return value.tolist() if isinstance(value, np.ndarray) else value
@@ -65,7 +65,7 @@ class Fields:
         """A draft head may have no embeddings of its own."""
         if embeddings := self.tensors.get("token_embd.weight"):
             return embeddings.shape[0]
-        return sum(1 for _ in self._metadata["tokenizer.ggml.tokens"])
+        return sum(1 for _ in self.metadata["tokenizer.ggml.tokens"])
 
     @property
     def context(self) -> int:

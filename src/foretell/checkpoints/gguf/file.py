@@ -60,6 +60,11 @@ class Blocks(NamedTuple):
         return values if self.scale == 1 else values * np.float32(self.scale)
 
 
+def floats_of(stored: NDArray[Any] | Blocks) -> Floats:
+    """A copy."""
+    return stored.floats() if isinstance(stored, Blocks) else stored.astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Tensor:
     path: Path

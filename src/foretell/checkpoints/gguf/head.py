@@ -10,7 +10,11 @@ from foretell.core.errors import ForetellError
 from foretell.core.sampling import Ids
 
 _KINDS = {"gemma4-assistant": "gemma4_assistant", "eagle3": "eagle3", "dflash": "dflash"}
-_OPTIONAL = {"embed_tokens.weight": "token_embd.weight", "lm_head.weight": "output.weight"}
+_OPTIONAL = {
+    "embed_tokens.weight": "token_embd.weight",
+    "lm_head.weight": "output.weight",
+    "confidence_head.proj.weight": "conf_proj.weight",
+}
 
 
 def is_head(contents: Contents) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretell.checkpoints.gguf.contents import Contents
-from foretell.checkpoints.gguf.file import Blocks, Tensor
+from foretell.checkpoints.gguf.file import Tensor, floats_of
 from foretell.checkpoints.gguf.tokens import UNUSED
 
 _OTHER_MEDIA = ("v.", "a.", "mm.", "model.vision_tower.")
@@ -102,8 +102,7 @@ class _PlusOne(Tensor):
     """A norm that was stored without its 1."""
 
     def read(self) -> NDArray[Any]:
-        stored = super().read()
-        return (stored.floats() if isinstance(stored, Blocks) else stored.astype(np.float32)) + 1
+        return floats_of(super().read()) + 1
 
 
 def _rename_architecture(contents: Contents) -> None:

@@ -1,0 +1,1 @@
+"""The back end for any GPU, through WebGPU."""
