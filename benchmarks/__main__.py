@@ -9,7 +9,18 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import clients, decoding, models, page, passes, quality, replay, restarts, starts
+from benchmarks import (
+    blocks,
+    clients,
+    decoding,
+    models,
+    page,
+    passes,
+    quality,
+    replay,
+    restarts,
+    starts,
+)
 from benchmarks.page import Table
 from foretell.backends.machine import default_threads
 from foretell.backends.native.model import new_processor
@@ -18,8 +29,15 @@ Suite = Callable[[argparse.Namespace], Iterator[Table]]
 
 
 def gpu(flags: argparse.Namespace) -> Iterator[Table]:
-    """The compiled path on random weights. With no CUDA device, a rehearsal on tiny ones."""
-    from benchmarks.gpu import timings  # it imports torch
+    """The GPU back end on random weights, against the device's bandwidth and against torch."""
+    from benchmarks.gpu import timings  # it imports wgpu
+
+    return timings(flags)
+
+
+def cuda(flags: argparse.Namespace) -> Iterator[Table]:
+    """torch's compiled path on random weights. With no CUDA device, a rehearsal on tiny ones."""
+    from benchmarks.cuda import timings  # it imports torch
 
     return timings()
 
@@ -39,11 +57,13 @@ SUITES: dict[str, Suite] = {
         decoding.scaling,
         passes.passes,
         passes.step,
+        blocks.blocks,
         quality.perplexity,
         quality.formats,
         quality.accuracy,
         replay.replay,
         gpu,
+        cuda,
     )
 }
 

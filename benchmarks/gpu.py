@@ -1,144 +1,115 @@
-"""The compiled path's timings on random weights. It downloads nothing.
+"""The GPU back end on random weights in Q4_K. It downloads nothing.
 
-The models have the shapes of Qwen2.5-7B and 0.5B, and need about 20 GB of the GPU's memory. Random
-weights say nothing of acceptance, so the speculative speed is modelled: real rounds are timed, and
-each is credited with the tokens that a stated rate of acceptance would give.
+A software driver gets a small model, since its timings say nothing but for the host's.
 """
 
-import statistics
+import importlib.util
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from statistics import median
+from unittest import mock
 
-import tokenizers
-import torch
-import transformers
-
-import foretell
+from benchmarks import shapes
 from benchmarks.page import Table
-from benchmarks.worker import binary_tree, recorded
-from foretell.backends.torch.compiled import CompiledModel
-from foretell.core.protocols import Step
+from foretell.backends.gpu.device import Buffer, Device, best_device
+from foretell.backends.gpu.model import GpuModel
+from foretell.backends.gpu.weights import Weights
+from foretell.backends.layers import ALL_LAYERS
+from foretell.backends.native.model import new_processor
+from foretell.core.protocols import Model, Step
 from foretell.core.tree import Tree
 
-FIELDS = (
-    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
-    "num_key_value_heads", "tie_word_embeddings",
-)  # fmt: skip
-QWEN = (152_064, 3584, 18_944, 28, 28, 4, False), (151_936, 896, 4864, 24, 14, 2, True)
-TINY = (512, 128, 256, 2, 4, 2, False), (512, 64, 128, 1, 2, 1, True)
-PROMPT, NEW, GAMMA = list(range(1, 129)), 96, 5
-ACCEPTANCE = 0.7  # of each drafted token
+ROWS = (1, 2, 4, 8, 16, 32, 64)
+PROMPT = 512  # tokens
+COPIES = 8
 
 
-def random_model(shape: Sequence[int], device: str) -> Any:
-    config = transformers.Qwen2Config(**dict(zip(FIELDS, shape, strict=True)))
-    with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+def timings(flags: Namespace) -> Iterator[Table]:
+    device = best_device()
+    name = "A small one of 24 layers" if device.is_software else "Llama-3.1-8B"
+    for what, figure in _figures(device, name, flags.repeats or 9):
+        print(f"{what}: {figure}")
+        yield Table("gpu", [{"What": what, "Figure": figure}], f"{name}.", machine=device.name)
 
 
-def numbers_tokenizer() -> Any:
-    words = tokenizers.models.WordLevel({str(n): n for n in range(512)}, unk_token="0")
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+def _figures(device: Device, name: str, repeats: int) -> Iterator[tuple[str, str]]:
+    description = shapes.describe(name)
+    layers = range(len(description.layers))
+    weights = Weights(name, device, description, shapes.RandomSource(), layers, None)
+    model = GpuModel(weights, layers, new_processor())
+    yield "The same bits alone, in a chain and in a tree", "yes" if _same_bits(model) else "NO"
+    yield "Dispatches", f"{len(model.assembly.dispatches)}, for {len(layers)} layers"
+    yield "The host's time for a pass", f"{1000 * _host_seconds(model, 5 * repeats):.2f} ms"
+    if device.is_software:
+        return
+    own, other = _passes(model, repeats), _on_torch(name)
+    theirs = _passes(other, repeats) if other else {}
+    bandwidth = _bandwidth(device)
+    share = model.weight_bytes / own["A pass of 1"] / bandwidth
+    yield "One row, of the bandwidth", f"{share:.0%} of {bandwidth / 1e9:.0f} GB/s"
+    for what, seconds in own.items():
+        beside = f"; torch in bf16 {1000 * theirs[what]:.1f} ms" if theirs else ""
+        yield what, f"{1000 * seconds:.1f} ms, {seconds / own['A pass of 1']:.2f}x{beside}"
 
 
-def median_seconds(action: Callable[[], object], repeats: int = 15) -> float:
-    """The action must wait for the device."""
-    timings = []
-    for _ in range(1 + repeats):
-        start = time.perf_counter()
-        action()
-        timings.append(time.perf_counter() - start)
-    return statistics.median(timings[1:])
-
-
-def bandwidth(device: str) -> float:
-    data = torch.ones(1 << (30 if device == "cuda" else 26), device=device)
-    return data.nbytes / median_seconds(lambda: data.sum().item())
-
-
-def prompted(model: CompiledModel) -> Any:
-    cache = model.new_cache()
-    model.forward([Step(cache, Tree.chain(PROMPT), 0)])
-    cache.keep(range(len(PROMPT)))
-    return cache
-
-
-def pass_seconds(model: CompiledModel, rows: int) -> float:
-    cache, binary = prompted(model), binary_tree(range(rows))
-
-    def run() -> None:
-        model.forward([Step(cache, binary, rows)])
-        cache.truncate(len(PROMPT))
-
-    return median_seconds(run)
-
-
-def transformers_speed(module: Any) -> float:
-    ids = torch.tensor([PROMPT], device=module.device)
-
-    def seconds(count: int) -> float:
-        options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
-        return median_seconds(lambda: module.generate(ids, **options).tolist(), 3)
-
-    return (NEW - 1) / (seconds(NEW) - seconds(1))
-
-
-def chains_match_plain(model: CompiledModel, plain_rows: int) -> str:
-    """Whether chains of 8 give the very logits of plain decoding that is padded to these rows."""
-    cache, tokens, plain = prompted(model), [1], []
-    for _ in range(NEW):
-        roots = Tree((tokens[-1], *[0] * (plain_rows - 1)), (-1,) * plain_rows)
-        plain.append(model.forward([Step(cache, roots, plain_rows)])[0].values[0])
-        tokens.append(int(plain[-1].argmax()))
+def _same_bits(model: GpuModel) -> bool:
+    model.check_rows()
+    cache, tokens, alone = shapes.prompted(model, 40), shapes.tokens(12, 900), b""
+    together = model.forward([Step(cache.fork(40), Tree.chain(tokens), 12)])[0].values
+    for token in tokens:
+        alone += model.forward([Step(cache, Tree.chain([token]), 1)])[0].values.tobytes()
         cache.keep([0])
-    cache, chained = prompted(model), []
-    for start in range(0, NEW, 8):
-        chained += model.forward([Step(cache, Tree.chain(tokens[start : start + 8]), 8)])[0].values
-        cache.keep(range(8))
-    pairs = list(zip(plain, chained, strict=True))
-    same_token = sum(bool(a.argmax() == b.argmax()) for a, b in pairs)
-    same_bits = sum(torch.equal(a, b) for a, b in pairs)
-    return f"the same token at {same_token} of {NEW} places, the same logits at {same_bits}"
+    return alone == together.tobytes()
 
 
-def figures(device: str) -> Iterator[tuple[str, str]]:
-    large, small = (random_model(shape, device) for shape in (QWEN if device == "cuda" else TINY))
-    tokenizer = numbers_tokenizer()
-    chain = foretell.DraftModel(small, tokenizer=tokenizer, gamma=GAMMA)
-    with foretell.load(large, tokenizer=tokenizer, draft=chain, compile=True) as llm:
+def _host_seconds(model: GpuModel, repeats: int) -> float:
+    """All but the wait for the device."""
+    cache, read, waits = shapes.prompted(model), Buffer.read, []
 
-        def stats(**options: Any) -> foretell.Stats:
-            """Of the second run, when its graphs have been captured."""
-            runs = [llm.generate(PROMPT, max_tokens=NEW, ignore_eos=True, **options) for _ in "12"]
-            return runs[-1].stats
+    def timed(*arguments: object) -> object:
+        start = time.perf_counter()
+        data = read(*arguments)
+        waits.append(time.perf_counter() - start)
+        return data
 
-        with recorded(CompiledModel) as passes:
-            llm.generate(PROMPT, max_tokens=2 * GAMMA, ignore_eos=True)
-        target, draft = dict.fromkeys(each.model for each in passes)
-        seconds = {rows: pass_seconds(target, rows) for rows in (1, 8, 16, 32, 64)}
-        for rows, each in seconds.items():
-            yield f"A pass of {rows} rows", f"{each * 1000:.2f} ms, {each / seconds[1]:.2f}x"
-        step = pass_seconds(draft, 1)
-        yield "A draft's step", f"{step * 1000:.2f} ms, {step / seconds[1]:.2f} of a pass"
-
-        plain, theirs = stats(draft=None).tokens_per_second, transformers_speed(large)
-        limit = bandwidth(device) / (target.weight_bytes - target.embeddings.nbytes)
-        yield "Plain", f"{plain:.1f} tok/s, {plain / limit:.0%} of the bandwidth"
-        yield "transformers", f"{theirs:.1f} tok/s, so plain is {plain / theirs:.2f}x"
-        rounds, tokens = stats(), sum(ACCEPTANCE**depth for depth in range(GAMMA + 1))
-        modelled = tokens * rounds.target_passes / rounds.decode_seconds
-        yield (
-            f"Modelled, with chains of {GAMMA} accepted at {ACCEPTANCE:.0%} a token",
-            f"{modelled:.1f} tok/s, {modelled / plain:.2f}x plain",
-        )
-        yield "bf16 chains against plain decoding", chains_match_plain(target, 1)
-        yield "The same, with plain padded to their size", chains_match_plain(target, 8)
+    with mock.patch.object(Buffer, "read", timed):
+        run = partial(shapes.run_tree, model, cache, 1)
+        return median(shapes.seconds_of(run) - waits[-1] for _ in range(repeats))
 
 
-def timings() -> Iterator[Table]:
-    has_cuda = torch.cuda.is_available()
-    machine = torch.cuda.get_device_name() if has_cuda else ""
-    for name, figure in figures("cuda" if has_cuda else "cpu"):
-        print(f"{name}: {figure}")
-        yield Table("gpu", [{"What": name, "Figure": figure}], "", has_cuda, machine)
+def _passes(model: Model, repeats: int) -> dict[str, float]:
+    cache, actions = shapes.prompted(model), {}
+    for rows in ROWS:
+        actions[f"A pass of {rows}"] = partial(shapes.run_tree, model, cache, rows)
+    actions[f"A prompt of {PROMPT}"] = partial(shapes.prompted, model, PROMPT)
+    return {what: shapes.median_seconds(action, repeats) for what, action in actions.items()}
+
+
+def _bandwidth(device: Device) -> float:
+    """A copy reads and writes each byte."""
+    size = min(device.largest_buffer, 1 << 29)
+    source, destination = Buffer(device, size), Buffer(device, size)
+
+    def copy() -> None:
+        device.submit(copies=[(source, destination, size)] * COPIES)
+        device.wait()
+
+    return 2 * COPIES * size / shapes.median_seconds(copy)
+
+
+def _on_torch(name: str) -> Model | None:
+    if not importlib.util.find_spec("torch"):
+        return None
+    import torch
+    import transformers
+
+    from foretell.backends.torch.model import TorchModel
+
+    if not (place := torch.accelerator.current_accelerator(check_available=True)):
+        return None
+    config = transformers.AutoConfig.for_model(**shapes.CONFIGS[name])
+    with torch.device(place):
+        module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return TorchModel(module.eval(), name, ALL_LAYERS, None)
