@@ -13,6 +13,10 @@ if(NOT CMAKE_CXX_COMPILER)
     "Clang 14 or later: `apt install g++` on Debian and Ubuntu, `xcode-select --install` on macOS.")
 endif()
 enable_language(CXX)
+# The kernels use GNU's vector types, and GCC for Windows misaligns them on the stack.
+if(WIN32 AND (MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
+  message(FATAL_ERROR "On Windows, install Foretell from a wheel, or set CXX to clang++.")
+endif()
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -26,8 +30,8 @@ set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${FORETELL_ST
 add_library(engine STATIC
   csrc/attention.cpp csrc/batch.cpp csrc/cache.cpp csrc/decoder.cpp csrc/delta_net.cpp
   csrc/experts.cpp csrc/ggml.cpp csrc/kv_pages.cpp csrc/linear_attention.cpp csrc/mamba.cpp
-  csrc/matrix.cpp csrc/pool.cpp csrc/processor.cpp csrc/projection.cpp csrc/recurrent.cpp
-  csrc/vocabulary.cpp)
+  csrc/matrix.cpp csrc/platform.cpp csrc/pool.cpp csrc/processor.cpp csrc/projection.cpp
+  csrc/recurrent.cpp csrc/vocabulary.cpp)
 target_include_directories(engine PUBLIC csrc)
 target_compile_options(engine PUBLIC ${flags})
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -66,9 +70,9 @@ if(FORETELL_CHECK)
     target_link_libraries(${program} PRIVATE engine)
   endforeach()
 else()
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE csrc/module.cpp)
+  nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE csrc/module.cpp)
   target_link_libraries(_core PRIVATE engine)
   install(TARGETS _core LIBRARY DESTINATION foretell/backends/native)
 endif()

@@ -1,15 +1,13 @@
 // Zeroed memory straight from the system, so that releasing it gives it back at once.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <new>
 #include <utility>
+
+#include "platform.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -24,53 +22,37 @@ class Buffer {
  public:
   Buffer() = default;
 
-  explicit Buffer(size_t size) : size_(size) {
-    void* mapped = mmap(nullptr, span(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (mapped == MAP_FAILED) throw std::bad_alloc();
-    mapped_ = data_ = static_cast<uint8_t*>(mapped);
-#ifdef MADV_HUGEPAGE
-    if (size >= kHugePage) {
-      data_ += -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
-      madvise(data_, size, MADV_HUGEPAGE);
-    }
-#endif
-    ASAN_POISON_MEMORY_REGION(mapped_, span());
-    ASAN_UNPOISON_MEMORY_REGION(data_, size);
+  explicit Buffer(size_t size) : mapping_(platform::map(size)), size_(size) {
+    ASAN_POISON_MEMORY_REGION(mapping_.start, mapping_.span);
+    ASAN_UNPOISON_MEMORY_REGION(data(), size);
   }
 
   Buffer(Buffer&& other) noexcept { *this = std::move(other); }
 
   Buffer& operator=(Buffer&& other) noexcept {
-    std::swap(mapped_, other.mapped_);
-    std::swap(data_, other.data_);
+    std::swap(mapping_, other.mapping_);
     std::swap(size_, other.size_);
     return *this;
   }
 
   ~Buffer() {
-    if (!mapped_) return;
-    ASAN_UNPOISON_MEMORY_REGION(mapped_, span());
-    munmap(mapped_, span());
+    if (!mapping_.start) return;
+    ASAN_UNPOISON_MEMORY_REGION(mapping_.start, mapping_.span);
+    platform::unmap(mapping_);
   }
 
-  uint8_t* data() const { return data_; }
+  uint8_t* data() const { return mapping_.data; }
   size_t size() const { return size_; }
 
   // For scratch: room for `count` items, with the old contents lost if it has to grow.
   template <class Item>
   Item* room_for(size_t count) {
     if (count * sizeof(Item) > size_) *this = Buffer(count * sizeof(Item) * 5 / 4);
-    return reinterpret_cast<Item*>(data_);
+    return reinterpret_cast<Item*>(data());
   }
 
  private:
-  static constexpr size_t kHugePage = 2 << 20;
-  static constexpr size_t kGuard =
-      64;  // bytes past the end, in which AddressSanitizer sees overruns
-
-  size_t span() const { return size_ + (size_ >= kHugePage ? kHugePage : kGuard); }
-
-  uint8_t *mapped_ = nullptr, *data_ = nullptr;
+  platform::Mapping mapping_;
   size_t size_ = 0;
 };
 
@@ -90,11 +72,7 @@ class Arena {
     uint8_t* start = slab->data() + used_;
     used_ = std::min(slab->size(), used_ + (size / kLine + 1) * kLine);
     ASAN_UNPOISON_MEMORY_REGION(start, size);
-    return {start, [slab, size](uint8_t* own) {
-              size_t page = getpagesize(), before = -reinterpret_cast<uintptr_t>(own) % page;
-              if (size > before)
-                madvise(own + before, (size - before) / page * page, MADV_DONTNEED);
-            }};
+    return {start, [slab, size](uint8_t* own) { platform::discard(own, size); }};
   }
 
  private:

@@ -5,13 +5,7 @@
 #include <cstring>
 
 #include "checks.h"
-
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-#endif
+#include "platform.h"
 
 namespace foretell {
 
@@ -22,36 +16,22 @@ namespace {
 
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> sets;
+  [[maybe_unused]] platform::Features has = platform::features();
 #if defined(FORETELL_EMULATED)
   sets = {&avx512_kernels, &vnni_kernels, &avxvnni_kernels};
 #elif defined(__x86_64__)
-  unsigned eax, ebx, ecx, edx;
-  bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifndef FORETELL_FEW_SETS
-  bool skylake = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                 __builtin_cpu_supports("avx512vl");
-  bool vnni = skylake && __builtin_cpu_supports("avx512vnni");
-  if (vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") &&
-      __builtin_cpu_supports("gfni")) {
-    sets.push_back(&avx512_kernels);
-  }
-  if (vnni) sets.push_back(&vnni_kernels);
-  if (skylake) sets.push_back(&skylake_kernels);
-  if (avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI)) {
-    sets.push_back(&avxvnni_kernels);
-  }
+  if (has.avx512) sets.push_back(&avx512_kernels);
+  if (has.vnni) sets.push_back(&vnni_kernels);
+  if (has.skylake) sets.push_back(&skylake_kernels);
+  if (has.avxvnni) sets.push_back(&avxvnni_kernels);
 #endif
-  if (avx2) sets.push_back(&avx2_kernels);
-#elif defined(__aarch64__) && defined(__linux__)
-#ifndef FORETELL_FEW_SETS
-  if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) && (getauxval(AT_HWCAP2) & HWCAP2_BF16)) {
-    sets.push_back(&i8mm_kernels);
-  }
+  if (has.avx2) sets.push_back(&avx2_kernels);
+#elif defined(__aarch64__)
+#if !defined(FORETELL_FEW_SETS) && !defined(__APPLE__)
+  if (has.i8mm) sets.push_back(&i8mm_kernels);
 #endif
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neon_kernels);
-#elif defined(__aarch64__) && defined(__APPLE__)
-  sets.push_back(&neon_kernels);  // every Apple silicon Mac has the dot product
+  if (has.neon) sets.push_back(&neon_kernels);
 #endif
   sets.push_back(&portable_kernels);
   return sets;

@@ -16,7 +16,6 @@ import transformers
 
 import foretell
 from foretell import DraftModel, Lookup
-from foretell.backends.native import _core
 from foretell.cli import main
 from foretell.runtime.engine import Engine
 from foretell.server.app import create_app
@@ -28,7 +27,7 @@ import fakes
 import hubs
 import tiny
 
-pytest_plugins = ["published"]
+pytest_plugins = ["instruction_sets", "published"]
 
 transformers.logging.disable_progress_bar()
 
@@ -68,12 +67,6 @@ def cache_home(tmp_path_factory, monkeypatch):
 def llm(target):
     with foretell.load(target, draft=None, device="cpu") as loaded:
         yield loaded
-
-
-@pytest.fixture(params=_core.instruction_sets())
-def instruction_set(request, monkeypatch):
-    monkeypatch.setenv("FORETELL_ISA", request.param)
-    return request.param
 
 
 class Ran(NamedTuple):

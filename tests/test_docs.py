@@ -91,7 +91,17 @@ def test_example(language, code, command, start, no_server, monkeypatch):
                 ran = command(name, *flags, stdin=Path(piped).read_bytes() if piped else b"hi\n")
                 assert (ran.status, "foretell:" in ran.err) == (0, False), ran.err
             case ["pip", "install", *_, package]:  # CI's own installation runs these
-                assert package == "." or package.strip(".[]") in extras
+                assert package in (".", "dist/*.whl") or package.strip(".[]") in extras
+            case ["pip", "wheel", *flags, "."]:
+                assert (
+                    f"pip wheel --quiet {shlex.join(flags)}" in (ROOT / ".ci/windows").read_text()
+                )
+            case ["docker", "build", *_]:  # no test has an engine to build with
+                pass
+            case ["docker", "run", *flags]:
+                assert (
+                    command("serve", "--port", 0, *flags[flags.index("foretell") + 1 :]).status == 0
+                )
             case words:
                 assert words == ["pytest"]
 

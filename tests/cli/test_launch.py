@@ -89,3 +89,15 @@ def test_an_agent_that_is_unknown_or_missing_is_refused_before_any_model_loads(l
     (tmp_path / "aider").unlink()
     assert "not installed" in launch("aider", "-m", "/no/such")[0].err
     assert "one of codex, claude" in launch("vim")[0].err
+
+
+@pytest.mark.parametrize("argument", ["a&b", "%PATH%", "a\nb", "a|b"])
+def test_a_windows_script_gets_no_argument_that_cmd_would_act_on(
+    argument, launch, start, tmp_path, monkeypatch
+):
+    script = (tmp_path / "codex").rename(tmp_path / "codex.CMD")
+    monkeypatch.setattr("shutil.which", lambda _: str(script))
+    port = start().url.rpartition(":")[2]
+    ran, seen = launch("codex", "--", argument, port=port)
+    assert (ran.status, seen, "cmd.exe would act on" in ran.err) == (1, None, True)
+    assert launch("codex", "--", "a b", port=port)[1]["words"][-1] == "a b"

@@ -3,13 +3,13 @@
 import ctypes
 import math
 import os
-import resource
 import sys
 from pathlib import Path
 
 import psutil
 
 from foretell.core.errors import TooLargeError
+from foretell.core.system import address_space_limit, c_function
 
 ROOT = Path("/")
 
@@ -47,7 +47,7 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
 def _performance_cores() -> int:
     """On Apple silicon, whose efficiency cores would hold up every fork-join. Elsewhere it is 0."""
     count, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
-    if ask := getattr(ctypes.CDLL(None), "sysctlbyname", None):
+    if ask := c_function("sysctlbyname"):
         name = b"hw.perflevel0.physicalcpu"
         ask(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
     return count.value
@@ -56,8 +56,8 @@ def _performance_cores() -> int:
 def default_threads(root: Path = ROOT) -> int:
     """One for each physical core, within the affinity mask and the control groups' quotas."""
     limits = [_performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    if hasattr(psutil.Process, "cpu_affinity"):  # macOS has none
+        limits.append(len(psutil.Process().cpu_affinity()))
     for group in (*_cgroups(root, ""), *_cgroups(root, "cpu")):
         files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         match _numbers(*(group / file for file in files)):
@@ -71,7 +71,7 @@ def free_memory(root: Path = ROOT) -> int:
     system, own = psutil.virtual_memory(), psutil.Process().memory_info()
     # macOS makes room by compressing, so what it reports as available is far too little.
     rooms = [system.total - own.rss if sys.platform == "darwin" else system.available]
-    if (space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+    if (space := address_space_limit()) is not None:
         rooms.append(space - own.vms)
     for controller, (limit_file, use_file, reclaimable) in _MEMORY_FILES.items():
         for group in _cgroups(root, controller):
@@ -91,7 +91,7 @@ def own_memory() -> int:
 
 def return_freed_memory() -> None:
     """glibc keeps what a tokenizer took while it was being built, which can be 100 MB."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := c_function("malloc_trim"):
         trim(0)
 
 

@@ -1,6 +1,5 @@
 """The output file. Rows are appended one at a time, so that a killed job can go on."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from foretell.batch.layouts import Answer, Layout
 from foretell.core.errors import ForetellError, explained
+from foretell.core.system import IS_WINDOWS, try_lock
 
 _FORMAT_1_PASSING = ("memory ran out while", "generation was stopped")  # it had no `retry` field
 
@@ -81,11 +81,9 @@ class Output:
     def _open(self, path: Path) -> FileIO:
         with explained(f"cannot write {self._path}"):
             file = FileIO(path, "a+")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(file):
             file.close()
-            raise ForetellError(f"another job is writing {self._path}") from None
+            raise ForetellError(f"another job is writing {self._path}")
         return file
 
     def _records(self) -> Iterator[tuple[bytes, bool]]:
@@ -124,8 +122,7 @@ class Output:
         """Through a copy, so that the output is whole wherever the job is killed."""
         real = self._path.resolve()
         partial = real.with_name(f".{real.name}.partial")
-        with self._file, explained(f"cannot write {self._path}"):
-            self._file = self._open(partial)
+        with explained(f"cannot write {self._path}"):
             try:
                 with partial.open("wb") as copy:
                     copy.write(self._layout.header)
@@ -135,8 +132,19 @@ class Output:
                             and Outcome.of(self._layout.decode(record)) is not Outcome.RETRY
                         ):
                             copy.write(record)
-                os.fsync(self._file.fileno())
+                    copy.flush()
+                    os.fsync(copy.fileno())
                 shutil.copymode(real, partial)
-                partial.replace(real)
+                self._take_over(partial, real)
             finally:
                 partial.unlink(missing_ok=True)
+
+    def _take_over(self, partial: Path, real: Path) -> None:
+        """No other job can slip in. Windows replaces no open file, whether ours or another's."""
+        if IS_WINDOWS:
+            self._file.close()
+            self._file = self._open(partial.replace(real))
+        else:
+            with self._file:
+                self._file = self._open(partial)
+                partial.replace(real)

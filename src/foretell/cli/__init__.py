@@ -23,6 +23,7 @@ COMMANDS = {
     "models": "List the models on this machine.",
     "rm": "Delete a model that was downloaded from the hub.",
     "cache": "Show or clear the prompts that are kept on disk.",
+    "doctor": "Print what a bug report needs.",
 }
 
 
@@ -56,10 +57,22 @@ def new_app(chosen: str | None) -> typer.Typer:
     return app
 
 
+def _prepare_streams() -> None:
+    """On Windows, a pipe would take the legacy code page and gain carriage returns."""
+    encoding = "utf-8" if sys.platform == "win32" else None
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="backslashreplace", newline="\n")
+    if sys.platform == "win32":
+        from colorama import just_fix_windows_console
+
+        just_fix_windows_console()
+
+
 def main() -> None:
-    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
-        if isinstance(stream, io.TextIOWrapper):  # standard error has such a handler already
-            stream.reconfigure(errors=errors)
+    _prepare_streams()
     app = new_app(next((word for word in sys.argv[1:] if not word.startswith("-")), None))
     try:
         sys.exit(app(prog_name="foretell", standalone_mode=False))

@@ -4,6 +4,7 @@ import http.client
 import json
 import logging
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -31,6 +32,7 @@ from foretell.runtime.sources import Source
 from foretell.settings.spec import DEFAULT_MODEL, ModelSpec
 
 _HOST = "127.0.0.1"
+_CMD_SYNTAX = re.compile(r"[&|<>^%\r\n]")  # no quoting is sure to keep it as text
 _LEAST_CONTEXT = 16_000  # tokens; an agent's first prompt takes up to about 12,500
 _PROBE_SECONDS = 10
 
@@ -140,10 +142,13 @@ def _logging_to_file() -> Iterator[None]:
 
 
 def _run(program: str, connection: Connection, arguments: Sequence[str]) -> int:
+    words, variables = [program, *connection.arguments, *arguments], connection.variables
+    is_script = program.lower().endswith((".cmd", ".bat"))  # as npm installs them on Windows
+    if is_script and (found := _CMD_SYNTAX.search(" ".join(words[1:]))):
+        raise ForetellError(f"cmd.exe would act on the {found[0]!r} in the arguments of {program}")
     for path, text in connection.files.items():
         path.write_text(text, "utf-8")
     with explained(f"cannot start {program}"):
-        words, variables = [program, *connection.arguments, *arguments], connection.variables
         agent = subprocess.Popen(words, env=_without_proxy({**os.environ, **variables}))
     # The terminal sends Ctrl-C to the agent too, which decides what it means.
     handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: agent.terminate()}

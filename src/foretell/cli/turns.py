@@ -1,16 +1,17 @@
 """The turns that a user types or pipes in."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
+from platformdirs.unix import Unix
+from platformdirs.windows import Windows
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
+from foretell.core.system import IS_WINDOWS
 from foretell.prompts.lines import read_lines
 
 
@@ -39,8 +40,8 @@ def read_turns(commands: Sequence[str]) -> Iterator[str]:
 
 
 def _history() -> History:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    path = Path(state, "foretell", "history")
+    folders = Windows("foretell") if IS_WINDOWS else Unix("foretell")  # macOS too has ~/.local
+    path = folders.user_state_path / "history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o600)

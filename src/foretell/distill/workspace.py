@@ -15,6 +15,7 @@ from foretell.checkpoints import draft_record
 from foretell.checkpoints.draft_record import DraftRecord
 from foretell.checkpoints.folder import Folder
 from foretell.core.errors import ForetellError, explained
+from foretell.core.system import IS_WINDOWS
 
 _UNFINISHED = "foretell_unfinished"
 _STAGED = "adapter"  # inside it; once this exists, the files beside it are the job's own
@@ -76,7 +77,7 @@ class Workspace:
         partial = self._inner / "partial"
         with explained(f"cannot write {path}"):
             fill(partial)
-            with partial.open("rb") as file:
+            with partial.open("r+b") as file:
                 os.fsync(file.fileno())
             partial.replace(path)
 
@@ -89,6 +90,8 @@ class Workspace:
             self.write(
                 self._path / draft_record.FILE, lambda path: path.write_text(record.as_json())
             )
+            if IS_WINDOWS:  # which moves no folder with an open file
+                self.close()
             shutil.rmtree(self._inner.replace(self._path / f".{_UNFINISHED}"))
 
     def close(self) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from foretell.core.results import Piece, Result
@@ -35,12 +36,17 @@ class Job:
 
     def receive(self) -> Piece:
         """Wait for its next piece."""
-        piece = self.outbox.get()
+        piece = self._next()
         if self.lead is not None:
             self.scheduler.wake()
         if isinstance(piece, Exception):
             raise piece
         return piece
+
+    def _next(self) -> Piece | Exception:
+        while True:
+            with suppress(Empty):  # Windows lets no Ctrl-C into a wait
+                return self.outbox.get(timeout=0.25)
 
     def pieces(self) -> Generator[Piece, None, None]:
         """Leaving before the last one cancels the job."""

@@ -118,15 +118,15 @@ def _on_disk(path: Path) -> Iterator[Path]:
     if path != STANDARD_INPUT and (path.is_file() or not path.exists()):
         yield path
         return
-    with tempfile.NamedTemporaryFile() as copy:
-        with explained(f"cannot read {name_of(path)}"):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        copy = Path(folder, "prompts")
+        with explained(f"cannot read {name_of(path)}"), copy.open("wb") as file:
             if path == STANDARD_INPUT:
-                shutil.copyfileobj(sys.stdin.buffer, copy.file)
+                shutil.copyfileobj(sys.stdin.buffer, file)
             else:
                 with path.open("rb") as pipe:
-                    shutil.copyfileobj(pipe, copy.file)
-            copy.flush()
-        yield Path(copy.name)
+                    shutil.copyfileobj(pipe, file)
+        yield copy
 
 
 @contextmanager

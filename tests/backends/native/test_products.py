@@ -1,9 +1,6 @@
 """The matrix product: its integer sums at their limits, and its bits whatever its speed."""
 
-import os
-
 import numpy as np
-import platformdirs
 import pytest
 
 from foretell.backends.native import _core, prefetch
@@ -11,10 +8,8 @@ from foretell.backends.native.formats import GGML_TYPES
 from foretell.backends.native.model import new_processor
 from foretell.backends.native.weights import pack
 from foretell.checkpoints.gguf.file import Blocks
-from foretell.runtime.building import Target, ThreadPool
-from foretell.settings.spec import ModelSpec
 
-import ggufs
+from quants import quantized
 
 K_QUANTS = ["Q4_K", "Q5_K", "Q6_K"]
 WEIGHTS = np.random.default_rng(0).standard_normal((150, 768), np.float32)
@@ -35,7 +30,7 @@ def error(blocks, inputs):
 @pytest.mark.parametrize("kind", K_QUANTS)
 @pytest.mark.parametrize("levels", [0x00, 0xFF])
 def test_the_largest_levels_and_scales_overflow_nothing(instruction_set, kind, levels):
-    data = np.full(ggufs.quantized(WEIGHTS[:1, :256], kind).shape, levels, np.uint8)
+    data = np.full(quantized(WEIGHTS[:1, :256], kind).shape, levels, np.uint8)
     if kind == "Q6_K":
         data[0, 192:208], data[0, 208:] = 0x80, np.float16([1]).view(np.uint8)
     else:
@@ -47,7 +42,7 @@ def test_the_largest_levels_and_scales_overflow_nothing(instruction_set, kind, l
 
 @pytest.mark.parametrize("kind", GGML_TYPES)
 def test_inputs_that_match_a_rows_signs_overflow_nothing(instruction_set, kind):
-    blocks = Blocks(kind, ggufs.quantized(WEIGHTS, kind), 0.3)
+    blocks = Blocks(kind, quantized(WEIGHTS, kind), 0.3)
     signs = np.sign(blocks.floats())
     assert error(blocks, np.concatenate([signs, -signs, np.ones((1, 768))])) < 0.02
 
@@ -65,7 +60,7 @@ def test_an_outlier_leaves_the_other_groups_their_precision(instruction_set, for
 
 @pytest.mark.parametrize("kind", [*GGML_TYPES, "q4k", "q6k", "f16", "bf16", "compact"])
 def test_a_row_has_the_same_bits_among_any_rows_threads_and_prefetch(instruction_set, kind):
-    weights = Blocks(kind, ggufs.quantized(WEIGHTS, kind)) if kind.isupper() else WEIGHTS[:, :680]
+    weights = Blocks(kind, quantized(WEIGHTS, kind)) if kind.isupper() else WEIGHTS[:, :680]
     inputs = np.random.default_rng(1).standard_normal((33, 768 if kind.isupper() else 680))
     inputs[::5, 7], inputs[3] = 50, 0
     alone, shared = new_processor(1), new_processor(3)
@@ -74,46 +69,3 @@ def test_a_row_has_the_same_bits_among_any_rows_threads_and_prefetch(instruction
     for rows in range(1, 34):
         shared.set_prefetch(*prefetch.CHOICES[rows % len(prefetch.CHOICES)])
         assert np.array_equal(times(shared, matrix, inputs[-rows:]), expected[-rows:])
-
-
-@pytest.fixture
-def trials(monkeypatch, tmp_path):
-    """Counts them. The tiny model is large enough for one, and the last choice is the fastest."""
-    held, fastest, seconds = [], prefetch._fastest, prefetch._seconds_a_byte
-    turns = iter(range(10**6))
-
-    def spy(*arguments):
-        held.append(fastest(*arguments))
-        return held[-1]
-
-    def rigged(*arguments):
-        assert seconds(*arguments) > 0
-        return -(next(turns) % len(prefetch.CHOICES))
-
-    monkeypatch.setenv("FORETELL_ISA", "portable")  # avx2 holds no trial
-    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / name)
-    monkeypatch.setattr(prefetch, "_fastest", spy)
-    monkeypatch.setattr(prefetch, "_seconds_a_byte", rigged)
-    monkeypatch.setattr(prefetch, "_LEAST_BYTES", 1)
-    monkeypatch.setattr(prefetch, "_TURN_BYTES", 1 << 16)
-    return held
-
-
-def test_the_trial_is_remembered_until_it_is_damaged_or_old(target, trials, tmp_path):
-    def load(threads=1):
-        assert Target.load(ModelSpec(target), ThreadPool(threads)).model
-        return len(trials)
-
-    assert [load(), load()] == [1, 1]
-    assert trials == [prefetch.CHOICES[-1]]
-    [file] = (tmp_path / "foretell/prefetch").iterdir()
-    file.write_bytes(b"\xff")
-    assert [load(), load()] == [2, 2]
-    os.utime(file, (0, 0))
-    assert [load(), load(), load(threads=2)] == [3, 3, 4]
-
-
-def test_a_cache_folder_that_cannot_be_written_costs_only_the_trial(target, trials, tmp_path):
-    (tmp_path / "foretell").write_text("a file in the folder's place")
-    assert Target.load(ModelSpec(target)).model
-    assert len(trials) == 1

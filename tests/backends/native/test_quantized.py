@@ -16,6 +16,7 @@ from foretell.settings.spec import ModelSpec
 
 import ggufs
 import tiny
+from quants import quantized
 
 TYPES = list(GGML_TYPES)
 GROWTH = {"Q4_1": 1.2, "IQ1_S": 1.17, "IQ2_XXS": 1.13, "IQ2_XS": 1.11, "IQ3_XXS": 1.09}  # in memory
@@ -40,7 +41,7 @@ def logits_of(path, **options):
 @pytest.mark.parametrize("kind", TYPES)
 def test_every_number_of_a_file_is_kept(instruction_set, kind):
     weights = np.random.default_rng(0).standard_normal((45, 768), np.float32)
-    blocks, processor = Blocks(kind, ggufs.quantized(weights, kind)), new_processor(2)
+    blocks, processor = Blocks(kind, quantized(weights, kind)), new_processor(2)
     matrix = pack(processor, blocks, kind)
     assert np.array_equal(matrix.unpack(processor, range(45)), blocks.floats())
     assert matrix.nbytes / 64 <= GROWTH.get(kind, 1.04) * blocks.data.nbytes / 45

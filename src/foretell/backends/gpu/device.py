@@ -143,11 +143,17 @@ class Device:
             raise
 
 
+def adapters() -> list[Any]:
+    """The best first."""
+    with suppress(RuntimeError):  # the program has used wgpu already
+        extras.set_instance_extras(["Primary"], budget_for_device_creation=_MEMORY_PERCENT)
+    found = wgpu.gpu.enumerate_adapters_sync()
+    return sorted(found, key=lambda each: _KINDS.index(each.info["adapter_type"]))
+
+
 @cache
 def best_device() -> Device:
     """One for the process, so that all its models share the compiled pipelines."""
-    with suppress(RuntimeError):  # the program has used wgpu already
-        extras.set_instance_extras(["Primary"], budget_for_device_creation=_MEMORY_PERCENT)
-    if not (adapters := wgpu.gpu.enumerate_adapters_sync()):
+    if not (found := adapters()):
         raise ForetellError('device is "gpu", but no GPU with a working driver was found')
-    return Device(min(adapters, key=lambda each: _KINDS.index(each.info["adapter_type"])))
+    return Device(found[0])

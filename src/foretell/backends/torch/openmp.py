@@ -4,14 +4,15 @@ Once they outnumber the cores, GNU's runtime puts them to sleep between operatio
 model takes 70% longer. So a thread that hands the work to another lets go of its own.
 """
 
-import ctypes
 import os
 
 import torch
 
+from foretell.core.system import c_function
+
 _SOFT = 1  # omp_pause_soft: settings are kept, and the helpers come back when they are needed
 _PROCESS = os.getpid()
-_pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+_pause = c_function("omp_pause_resource_all")
 
 
 def release_helpers() -> None:

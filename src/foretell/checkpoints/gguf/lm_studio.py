@@ -14,7 +14,7 @@ _DEEPEST = 3  # folders: the owner, the repository, and one for a quantization
 
 def models() -> Iterator[Path]:
     """The first file of each. `glob` passes over what it cannot read, unlike `Path.glob`."""
-    for root in dict.fromkeys(map(os.path.realpath, _folders())):
+    for root in dict.fromkeys(map(os.path.realpath, folders())):
         patterns = ("*/" * depth + "*.gguf" for depth in range(_DEEPEST + 1))
         paths = sorted(Path(root, file) for each in patterns for file in glob(each, root_dir=root))
         for folder in dict.fromkeys(path.parent for path in paths):
@@ -22,7 +22,7 @@ def models() -> Iterator[Path]:
             yield from (folder / file for file in models_among(files) if file in files)
 
 
-def _folders() -> Iterator[Path]:
+def folders() -> Iterator[Path]:
     """Users can move its models, and its home too."""
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     with suppress(OSError, ValueError):

@@ -76,13 +76,13 @@ def find(name: str) -> Stored:
 
 def _manifests() -> Iterator[Path]:
     """The service's store is often closed to other users, at which `Path.glob` would raise."""
-    for root, folder in product(_roots(), _FOLDERS):
+    for root, folder in product(roots(), _FOLDERS):
         found = (root / file for file in glob(f"{folder}/*/*/*/*", root_dir=root))
         paths = filter(os.path.isfile, found)
         yield from sorted(paths, key=lambda path: (path.parts[-4] not in _PUBLIC_HOSTS, path))
 
 
-def _roots() -> list[Path]:
+def roots() -> list[Path]:
     """The second is that of Ollama's Linux service."""
     usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
     return [Path(own)] if (own := os.environ.get("OLLAMA_MODELS")) else usual

@@ -24,7 +24,7 @@ def locate(name: str, revision: str | None) -> list[Path] | None:
         with explained(f"cannot read {name}"), local.open("rb") as file:
             is_gguf = local.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
         return _local(local) if is_gguf else None
-    if ":" not in name and local.suffix == ".gguf":
+    if not _has_tag(name) and local.suffix == ".gguf":
         raise ForetellError(f"there is no file {name}")
     return (cached(name, revision) or _download(name, revision)) if is_on_hub(name) else None
 
@@ -35,7 +35,11 @@ def is_on_hub(name: str) -> bool:
     if os.path.exists(local) or name.startswith(ollama.PREFIX):
         return False
     is_repository = "gguf" in name.lower() and local.suffix != ".gguf"
-    return ":" in name or (is_repository and not hub.is_cached(name))
+    return _has_tag(name) or (is_repository and not hub.is_cached(name))
+
+
+def _has_tag(name: str) -> bool:
+    return ":" in os.path.splitdrive(name)[1]
 
 
 def cached_models(repository: str, revision: str | None = None) -> dict[str, list[Path]]:
