@@ -66,14 +66,16 @@ def test_acceptance_rises_and_the_text_stays(distill, llm, reference, tmp_path, 
 
 @pytest.mark.slow
 def test_parallel_teaches_a_draft_its_later_slots(distill, llm, reference, tmp_path):
-    base = tiny.save(tiny.blurred(reference, 0.1), tmp_path / "base")
+    """A random model's later tokens follow no rule, so the draft learns two answers by heart."""
+    base, questions = tiny.save(tiny.blurred(reference, 0.1), tmp_path / "base"), ["one", "two"]
+    (tmp_path / "in.txt").write_text("\n".join(questions * 60))
     assert distill("--parallel", "--draft", base, "--max-tokens", 12, "--gamma", 4).status == 0
     record = json.loads((tmp_path / "out/foretell_draft.json").read_text())
     assert (record["format"], record["pard_token"]) == (2, tiny.VOCAB - 1)
     tiny.edit_json(tmp_path / "base/config.json", pard_token=tiny.VOCAB - 1)
-    unseen = [[{"role": "user", "content": f"question {n}"}] for n in range(300, 600, 15)]
+    chats = [[{"role": "user", "content": each}] for each in questions]
     plain, before, after = (
-        llm.generate_many(unseen, max_tokens=12, draft=draft)
+        llm.generate_many(chats, max_tokens=12, draft=draft)
         for draft in (None, DraftModel(base, gamma=4), DraftModel(tmp_path / "out", gamma=4))
     )
     assert [each.tokens for each in after] == [each.tokens for each in plain]
