@@ -8,6 +8,9 @@
 namespace {
 
 FORETELL_INLINE Floats dot_bf16(Floats sums, Words weights, Words inputs) {
+#if defined(__clang__) && !defined(FORETELL_EMULATED)
+  asm("" : "+v"(weights), "+v"(inputs));  // Clang 16 crashes if it sees a broadcast become bf16
+#endif
   return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(inputs));
 }
 
