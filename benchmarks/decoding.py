@@ -38,11 +38,12 @@ def low_bits(flags: Namespace) -> Iterator[Table]:
         with ExitStack() as stack:
             engine = stack.enter_context(model.load(draft=None))
             warm_up(everyone := [Contender("Foretell", "plain", engine)], prompts.WARM_UP)
+            peaks = [engine.peak_bytes()]  # before it imports transformers for the peers' prompts
             rendered = partial(_rendered, engine)
             for peer in peers.named(flags, model):
                 plain = peer._replace(settings=())
                 everyone += peers.enter(stack, flags, model, plain, SHORT_CONTEXT, rendered)
-            peaks = [each.engine.peak_bytes() / model.file.stat().st_size for each in everyone]
+            peaks += [each.engine.peak_bytes() for each in everyone[1:]]
             cases = list(map(rendered, prompts.built_in("explain", "code", "write")))
             list(race(everyone, cases, flags.max_tokens))
         rows = [
@@ -51,7 +52,7 @@ def low_bits(flags: Namespace) -> Iterator[Table]:
                 "Engine": each.name,
                 "Decode tok/s": f"{each.speed:.1f}",
                 "Prompt tok/s": f"{each.prompt_speed:.0f}",
-                "Memory over the file": f"{peak:.2f}x",
+                "Memory over the file": f"{peak / model.file.stat().st_size:.2f}x",
             }
             for each, peak in zip(everyone, peaks, strict=True)
         ]

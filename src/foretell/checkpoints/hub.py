@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
-from huggingface_hub import RepoFile, errors
+from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from foretell.core.cache_folder import CacheFolder
@@ -116,7 +116,7 @@ def list_files(name: str, revision: str | None, *, patient: bool = True) -> dict
         # This fails at once. The tree, which mirrors too give with sizes, would be retried aloud.
         info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
         tree = huggingface_hub.list_repo_tree(name, recursive=True, revision=info.sha)
-        return {each.path: each.size for each in tree if isinstance(each, RepoFile)}
+        return {each.path: each.size for each in tree if isinstance(each, huggingface_hub.RepoFile)}
 
     with _reported(name, name, revision):
         return _in_background(listed).result(_TIMEOUT_SECONDS if patient else _PATIENCE_SECONDS)
