@@ -16,6 +16,11 @@ from foretell.core.errors import ForetellError, UnavailableError, explained
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")  # the best first
 _MEMORY_PERCENT = 95  # past which an allocation fails, where a driver would page or lose the device
+_set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+_set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
+_dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+
+Bound = tuple[Any, Any, str, int, str]  # a dispatch's pipeline and group, as handles, and its grid
 
 
 class Buffer:
@@ -73,12 +78,14 @@ class Dispatch:
         named["settings"].write(data)
         self._buffers = [named[name] for name in names]
 
-    def bind(self) -> None:
+    def bind(self) -> Bound:
+        """Valid until it is bound again."""
         raws = [buffer.raw for buffer in self._buffers]
         self.group = self._device.raw.create_bind_group(
             layout=self.pipeline.get_bind_group_layout(0),
             entries=[{"binding": index, "resource": raw} for index, raw in enumerate(raws)],
         )
+        return self.pipeline._internal, self.group._internal, *self.grid
 
 
 class Device:
@@ -102,19 +109,18 @@ class Device:
             self._pipelines[key] = pipeline, re.findall(r"var<storage.*> (\w+):", code)
         return self._pipelines[key]
 
-    def submit(self, work: Sequence[Dispatch] = (), counts: Any = None, copies: Any = ()) -> None:
+    def submit(self, work: Sequence[Bound] = (), counts: Any = None, copies: Any = ()) -> None:
         """The dispatches in order, and then the copies: each a source, a destination and bytes."""
         encoder = self.raw.create_command_encoder()
         recording = encoder.begin_compute_pass()
         # wgpu's wrappers around these three calls would double the host's time for a pass. They
         # only record, and `finish` reports any error.
-        handle = recording._internal
-        for each in work:
-            across, down, deep = counts[each.grid.across], each.grid.down, counts[each.grid.deep]
-            if across:
-                lib.wgpuComputePassEncoderSetPipeline(handle, each.pipeline._internal)
-                lib.wgpuComputePassEncoderSetBindGroup(handle, 0, each.group._internal, 0, ffi.NULL)
-                lib.wgpuComputePassEncoderDispatchWorkgroups(handle, across, down, deep)
+        handle, no_offsets = recording._internal, ffi.NULL
+        for pipeline, group, across, down, deep in work:
+            if counts[across]:
+                _set_pipeline(handle, pipeline)
+                _set_bind_group(handle, 0, group, 0, no_offsets)
+                _dispatch(handle, counts[across], down, counts[deep])
         recording.end()
         for source, destination, size in copies:
             encoder.copy_buffer_to_buffer(source.raw, 0, destination.raw, 0, size)

@@ -11,7 +11,7 @@ from foretell.architectures.families import describe
 from foretell.architectures.loading import open_source
 from foretell.backends.gpu.assembly import SUMMARY_BYTES, Assembly
 from foretell.backends.gpu.cache import GpuCache
-from foretell.backends.gpu.device import Buffer, best_device
+from foretell.backends.gpu.device import Bound, Buffer, best_device
 from foretell.backends.gpu.logits import BUCKET, GpuLogits, Row
 from foretell.backends.gpu.plan import Plan
 from foretell.backends.gpu.sizes import BUCKETS, MOST_ROWS, TILE
@@ -49,7 +49,8 @@ class GpuModel:
         self.weight_bytes = assembly.weight_bytes
         self.is_recurrent = bool(assembly.pools.states.layers)
         self.is_dense = not self.is_recurrent  # a sliding window keeps all its keys
-        self._bound = -1  # how many buffers had grown when its dispatches were last bound
+        self._bound: list[Bound] = []
+        self._growths = -1  # how many buffers had grown when those dispatches were bound
 
     @staticmethod
     def load(
@@ -119,10 +120,9 @@ class GpuModel:
         plan = Plan(steps, assembly.rotations)
         if plan.data.nbytes > assembly.plan.size:
             assembly.plan.grow(2 * plan.data.nbytes)
-        if self._bound != self.gpu.growths:
-            for dispatch in assembly.dispatches:
-                dispatch.bind()
-            self._bound = self.gpu.growths
+        if self._growths != self.gpu.growths:
+            self._bound = [dispatch.bind() for dispatch in assembly.dispatches]
+            self._growths = self.gpu.growths
         rows, scored = plan.counts["rows"], plan.counts["scored"]
         counts = plan.counts | {name: rows * each for name, each in assembly.pairs.items()}
 
@@ -132,7 +132,7 @@ class GpuModel:
         copies = [(assembly.logits, logits, 4 * size * scored)] * bool(scored)
         copies.append((assembly.summaries, self._read_back, summarized))
         assembly.plan.write(plan.data)
-        self.gpu.submit(assembly.dispatches, counts, copies)
+        self.gpu.submit(self._bound, counts, copies)
         summaries = np.frombuffer(self._read_back.read(0, summarized), BUCKET, scored * BUCKETS)
         plan.finish()
         return [

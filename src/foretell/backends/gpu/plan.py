@@ -1,6 +1,7 @@
 """The one buffer that changes from pass to pass. shaders/plan.wgsl reads it."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class Plan:
         self._folds: dict[State, State] = {}
         self._walks: list[tuple[int, int, int, int]] = []
 
-        ends = np.cumsum([len(step.tree) for step in steps]).tolist()
+        ends = accumulate(len(step.tree) for step in steps)
         scored = [r for s, end in zip(steps, ends, strict=True) for r in range(end - s.scored, end)]
         self._add(scored)
         rows: list[tuple[int, ...]] = []
@@ -39,7 +40,7 @@ class Plan:
         table[:count, :8] = rows
         angles = _angles(table[:count, 1], rotations)
         table[:count, 8] = self._add(angles.view(np.uint32)) + angles.shape[1] * np.arange(count)
-        spans = int(table[:count, 7].max())
+        spans = max(row[7] for row in rows)
         header = np.array([count, len(scored), spans, self._add(self._walks)], np.uint32)
 
         self.data = np.concatenate([header, table.ravel(), *self._words])
