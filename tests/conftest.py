@@ -1,4 +1,5 @@
 import io
+import logging
 import os
 import shutil
 import socket
@@ -84,7 +85,8 @@ def command(monkeypatch, capsys):
             main()
         return Ran(exit.value.code or 0, *capsys.readouterr())
 
-    return run
+    yield run
+    logging.getLogger("foretell").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

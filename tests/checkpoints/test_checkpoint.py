@@ -93,7 +93,7 @@ def test_a_shard_outside_the_folder(folder):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"hidden_act": "mish"}, "hidden_act"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "dynamic",
@@ -166,8 +166,12 @@ class TestUnusedTensors:
         tensors = load_file(folder / WEIGHTS)
         tensors[TENSOR] = (tensors[TENSOR] * 100).astype(ml_dtypes.float8_e4m3fn)
         save_file(tensors | {f"{TENSOR}_scale": np.float32([0.01])}, folder / WEIGHTS)
-        cause = {"native": "F8_E4M3", "torch": f"{TENSOR}_scale"}[backend]
-        assert cause in refusal(folder, backend=backend)
+        if backend == "torch":
+            assert f"{TENSOR}_scale" in refusal(folder, backend=backend)
+            return
+        scaled = tiny.chain_logits(tiny.native(folder), [1, 2, 3])
+        save_file(tensors | {TENSOR: tensors[TENSOR].astype(np.float32) / 100}, folder / WEIGHTS)
+        assert scaled == pytest.approx(tiny.chain_logits(tiny.native(folder), [1, 2, 3]), abs=0.1)
 
     def test_what_checkpoints_harmlessly_carry_changes_nothing(self, folder, backend, llm, caplog):
         attention = "model.layers.0.self_attn"
@@ -260,10 +264,10 @@ def test_rope_scaling_added_by_a_user_keeps_the_other_parameters(tmp_path, famil
 
 
 def test_falling_to_torch_on_a_cpu_is_said_in_one_line(folder, caplog):
-    tiny.edit_json(folder / "config.json", hidden_act="relu2")
+    tiny.edit_json(folder / "config.json", hidden_act="mish")
     foretell.load(folder, backend="torch", device="cpu")
     assert not caplog.messages
     foretell.load(folder, device="cpu")
     (message,) = caplog.messages
     assert "runs on torch" in message
-    assert "hidden_act=relu2" in message
+    assert "hidden_act=mish" in message

@@ -234,6 +234,6 @@ def test_a_record_is_checked(quick, target, tmp_path, caplog):
     tiny.edit_json(folder / FILES[2], target="some/other")
     foretell.load(target, draft=folder).close()
     assert "trained to follow some/other" in caplog.text
-    tiny.edit_json(folder / FILES[2], format=2)
-    with pytest.raises(ForetellError, match="has format 2"):
+    tiny.edit_json(folder / FILES[2], format=3)
+    with pytest.raises(ForetellError, match="has format 3"):
         foretell.load(target, draft=folder)

@@ -125,7 +125,7 @@ def test_the_public_tokenizer_is_that_of_transformers_and_is_in_use(reference, t
 
 def test_the_tensor_types_are_those_of_the_gguf_package():
     theirs = {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
-    assert TYPES.items() <= theirs.items()
+    assert TYPES.items() - theirs.items() <= {(43, ("F8_E4M3", 1, 1))}  # newer than the package
     assert len(TYPES) > 30
 
 

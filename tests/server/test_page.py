@@ -169,7 +169,7 @@ def test_a_refusal_says_what_to_do_and_loses_nothing(visit):
 def test_html_and_scripts_stay_text(visit):
     page = visit(f"<think><img src=/a></think>{HOSTILE}")
     ask(page, "<img src=/a onerror='window.ran = 1'>")
-    expect(page.locator(".markdown")).to_contain_text("fine")
+    expect(page.get_by_role("link", name="fine")).to_be_visible()
     expect(page.locator(".markdown")).to_contain_text("<script>window.ran = 1</script>")
     expect(page.locator("body :is(script, img, svg, iframe), .markdown b")).to_have_count(0)
     links = page.locator(".markdown a").evaluate_all("links => links.map(each => each.href)")

@@ -120,7 +120,7 @@ def _is_fast_in_bf16(device: str) -> bool:
 
 
 def _lora(module: Any, name: str, layers: LayerChoice) -> peft.LoraConfig:
-    """On every linear layer that runs, but the output layer."""
+    """On every linear layer that runs, but the output layer and Mamba's last (PEFT refuses it)."""
     running = {id(weights) for weights in variant(module, name, layers, None).parameters()}
     linears = {
         path: part
@@ -128,6 +128,7 @@ def _lora(module: Any, name: str, layers: LayerChoice) -> peft.LoraConfig:
         if isinstance(part, torch.nn.Linear | Conv1D)
         and id(part.weight) in running
         and part is not module.get_output_embeddings()
+        and not path.endswith(("mixer.out_proj", "mamba.out_proj"))
     }
     return peft.LoraConfig(
         task_type="CAUSAL_LM",

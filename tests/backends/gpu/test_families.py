@@ -13,7 +13,7 @@ import tiny
 from families import FAMILIES, VARIANTS
 from trees import check_trees
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.slow]
 
 TOKENS = tiny.random_tokens(24)
 REFUSED = {

@@ -62,7 +62,7 @@ class Row:
         """Which of the known tokens beat all the unknown, best first."""
         tokens, logits = self._known
         above = np.flatnonzero(logits > self._ceiling)
-        return np.take(above, np.lexsort((tokens[above], -logits[above])))
+        return np.asarray(above[np.lexsort((tokens[above], -logits[above]))], np.intp)
 
     @cached_property
     def _log_sum_exp(self) -> float:
