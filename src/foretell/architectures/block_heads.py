@@ -165,8 +165,7 @@ def _config(fields: Fields) -> Config:
 
     same = ("block_size", "sample_from_anchor", "conv_kernel_size", "conv_group_size")
     settings = {key: fields.get(key) for key in (*same, "selector_rank", "selector_top_k")}
-    share = fields.size("rope.dimension_count", fields.head_dim) / fields.head_dim
-    config = fields.usual("qwen3", rope_parameters=fields.rope() | {"partial_rotary_factor": share})
+    config = fields.usual("qwen3", rope_parameters=fields.partial_rope())
     tokens = fields.tensors.get("d2t")
     settings |= {
         "aux_hidden_state_layer_ids": fields.get("target_layers"),

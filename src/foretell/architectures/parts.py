@@ -166,9 +166,7 @@ class Parts:
         module: str = "mlp",
         inner: int | None = None,
         *,
-        words: Sequence[
-            str
-        ] = _PROJECTIONS,  # the names of any gate, the up and the down projection
+        words: Sequence[str] = _PROJECTIONS,  # the names of any gate, the up and the down
         width: int | None = None,  # of its input and output, if not the residual's
         act: str | None = "hidden_act",  # the config's field for the activation; None is SiLU
         bias: bool = False,

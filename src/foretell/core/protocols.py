@@ -214,9 +214,8 @@ class BlockCache(Cache, Protocol):
     def first(self) -> int:
         """The position of the first state that it holds."""
 
-    @property
-    def keys(self) -> Cache:
-        """Of the tokens from there on."""
+    def write_keys(self) -> Cache:
+        """Make keys of any states that wait. Returns those of all the tokens from `first` on."""
 
     def add(self, target: Cache, logits: Logits, nodes: Sequence[int]) -> None:
         """Take the states of these pending nodes of the target, which it is about to keep."""

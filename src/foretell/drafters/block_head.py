@@ -26,7 +26,7 @@ class BlockDraftCache(DraftCache):
         self.head = self._window.inner
         self._tokens, self._disk = sequence.tokens, draft.disk
         if self._disk and not self.head.first and self.claim(len(settled) - self.span):
-            self._disk.restore(self.head.keys, settled, self._scope)
+            self._disk.restore(self.head.write_keys(), settled, self._scope)
 
     @property
     def lag(self) -> int:
@@ -43,7 +43,7 @@ class BlockDraftCache(DraftCache):
 
     def store(self, length: int, seconds: float) -> None:
         if self._disk and not self.head.first and length <= self.head.length:
-            self._disk.save(self.head.keys, self._tokens[:length], self._scope, seconds)
+            self._disk.save(self.head.write_keys(), self._tokens[:length], self._scope, seconds)
 
     def skip(self, count: int, most_kept: int) -> None:
         self.head.restart(self.head.length)

@@ -56,17 +56,15 @@ def _config(fields: Fields) -> Config:
     if fields.get("expert_count"):
         config |= fields.experts("num_local_experts")
     shared = fields.size("expert_shared_feed_forward_length", config["intermediate_size"])
-    share = fields.size("rope.dimension_count", fields.head_dim) / fields.head_dim
     return (
         config
         | _MAMBA.gguf_config(fields)
         | {
             "layer_types": fields.recurrent_layers(mamba.LAYER_TYPE, "ssm_in"),
             "shared_intermediate_size": shared,
-            "attention_bias": fields.in_any_layer("attn_q.bias"),
             # llama.cpp takes this key to mean whether there is RoPE at all.
             "position_embedding_type": "rope" if fields.get("rope.scaling.finetuned", 1) else None,
-            "rope_parameters": fields.rope() | {"partial_rotary_factor": share},
+            "rope_parameters": fields.partial_rope(),
         }
     )
 

@@ -22,11 +22,10 @@ def phi3(model: Parts) -> Description:
 
 
 def _config(fields: Fields) -> Config:
-    share = fields.size("rope.dimension_count", fields.head_dim) / fields.head_dim
     return fields.usual("phi3") | {
         "sliding_window": fields.get("attention.sliding_window") or None,
         "original_max_position_embeddings": fields.trained,
-        "rope_parameters": fields.rope() | {"partial_rotary_factor": share},
+        "rope_parameters": fields.partial_rope(),
     }
 
 

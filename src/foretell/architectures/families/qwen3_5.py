@@ -91,14 +91,13 @@ def multi_token_prediction(model: Parts, target: Description) -> Head:
 
 def _config(fields: Fields) -> Config:
     config, heads = fields.usual(_TYPES[fields.architecture]), fields.size("ssm.time_step_rank")
-    share = fields.size("rope.dimension_count") / fields.head_dim
     if fields.architecture != "qwen35":
         shared = fields.size("expert_shared_feed_forward_length")
         config |= fields.experts() | {"shared_expert_intermediate_size": shared}
     return config | {
         "layer_types": fields.recurrent_layers("linear_attention", "ssm_out"),
         "from_gguf": True,  # the converter rearranges the delta net's heads
-        "rope_parameters": fields.rope() | {"partial_rotary_factor": share},
+        "rope_parameters": fields.partial_rope(),
         "linear_conv_kernel_dim": fields.size("ssm.conv_kernel"),
         "linear_num_key_heads": fields.size("ssm.group_count"),
         "linear_key_head_dim": fields.size("ssm.state_size"),

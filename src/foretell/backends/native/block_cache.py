@@ -31,8 +31,7 @@ class NativeBlockCache:
     def nbytes(self) -> int:
         return self._keys.nbytes
 
-    @property
-    def keys(self) -> _core.Cache:
+    def write_keys(self) -> _core.Cache:
         if self._waiting:
             self._write(self._keys, np.array(self._waiting))
             self._waiting = []
@@ -48,7 +47,7 @@ class NativeBlockCache:
         fresh = nodes[self.length - target.length :]
         self._waiting += list(np.hstack([logits.hidden[tap][fresh] for tap in self._taps]))
         if len(self._waiting) >= _MOST_WAITING:
-            _ = self.keys
+            self.write_keys()
 
     def restart(self, position: int) -> None:
         self.first, self._waiting = position, []
@@ -58,20 +57,21 @@ class NativeBlockCache:
         """No node is ever pending."""
 
     def reusable(self, length: int) -> int:
-        held = self.keys.reusable(length - self.first) if length > self.first else 0
+        held = self.write_keys().reusable(length - self.first) if length > self.first else 0
         return held and self.first + held
 
     def checkpoint(self) -> None:
-        self.keys.checkpoint()
+        self.write_keys().checkpoint()
 
     def pin(self, lengths: Sequence[int]) -> None:
         pass
 
     def truncate(self, length: int) -> None:
         self.first = min(self.first, length)
-        self.keys.truncate(length - self.first)
+        self.write_keys().truncate(length - self.first)
 
     def fork(self, length: int) -> "NativeBlockCache":
-        copy = NativeBlockCache(self.keys.fork(length - self.first), self._taps, self._write)
+        keys = self.write_keys().fork(length - self.first)
+        copy = NativeBlockCache(keys, self._taps, self._write)
         copy.first = self.first
         return copy

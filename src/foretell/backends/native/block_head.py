@@ -13,7 +13,6 @@ from foretell.backends.native.block_cache import NativeBlockCache
 from foretell.backends.native.head_weights import HeadWeights
 from foretell.backends.native.identity import identity
 from foretell.backends.native.logits import NativeLogits
-from foretell.backends.native.model import shortlist_of
 from foretell.core.protocols import Logits, Step
 from foretell.core.sampling import GREEDY, Floats
 
@@ -56,15 +55,14 @@ class NativeBlockHead:
     def forward(self, steps: Sequence[Step], taps: Sequence[int] = ()) -> list["NativeSlots"]:
         """A step has a node for each slot: the last token, and then masks. None stays pending."""
         head, weights = self._head, self._weights
-        caches = [step.cache.keys for step in steps if isinstance(step.cache, NativeBlockCache)]
+        caches = [s.cache.write_keys() for s in steps if isinstance(s.cache, NativeBlockCache)]
         blocks = [(*step.tree.tokens, *[head.mask_token] * head.first_slot) for step in steps]
         batch = [
             (cache, range(-1, len(block) - 1), len(block) - head.first_slot)
             for cache, block in zip(caches, blocks, strict=True)
         ]
         hidden = weights.embed([token for block in blocks for token in block])
-        shortlist = shortlist_of(steps) if weights.tokens is None else None  # or it has its own
-        wanted = [head.SCORED_OUTPUT]
+        wanted, shortlist = [head.SCORED_OUTPUT], weights.shortlist(steps)
         logits, (states,) = self._decoder.forward(batch, hidden, None, wanted, None, shortlist)
         for cache in caches:
             cache.keep([])

@@ -10,7 +10,6 @@ from foretell.backends.native import _core
 from foretell.backends.native.head_cache import NativeHeadCache
 from foretell.backends.native.head_weights import HeadWeights
 from foretell.backends.native.logits import NativeLogits
-from foretell.backends.native.model import shortlist_of
 from foretell.core.protocols import Logits, Step
 from foretell.core.sampling import Floats
 
@@ -56,9 +55,7 @@ class NativeHead:
         tap = head.SCORED_OUTPUT if head.normed_output else head.BEFORE_NORM
         wanted = [tap] if any(step.scored for step in steps) else []
         batch = [(cache.attended, step.tree.parents, step.scored) for cache, step in pairs]
-        shortlist = (
-            shortlist_of(steps) if self._weights.tokens is None else None
-        )  # or it has its own
+        shortlist = self._weights.shortlist(steps)
         logits, tapped = self._decoder.forward(batch, residual, None, wanted, direct, shortlist)
 
         outputs = []
@@ -68,10 +65,8 @@ class NativeHead:
             values, own = logits[scored - step.scored : scored], states[:0]
             if step.scored:
                 own = tapped[0, nodes - step.scored : nodes]
-                values, own = (
-                    self._over_vocabulary(values, own),
-                    self._weights.project(head.widen, own),
-                )
+                values = self._over_vocabulary(values, own)
+                own = self._weights.project(head.widen, own)
             cache.add_pending(step.tree.parents, own)
             outputs.append(NativeLogits(self._weights.processor, values))
         return outputs
@@ -80,9 +75,8 @@ class NativeHead:
         head = self._head
         tapped = np.hstack([logits.hidden[tap][nodes] for tap in head.taps])
         if norms := head.tap_norms:
-            tapped = np.hstack(
-                [*map(self._weights.own.normalize, norms, np.hsplit(tapped, len(norms)))]
-            )
+            each_tap = np.hsplit(tapped, len(norms))
+            tapped = np.hstack([*map(self._weights.own.normalize, norms, each_tap)])
         return self._weights.project(head.fuse, tapped)
 
     def _over_vocabulary(self, logits: Floats, states: Floats) -> Floats:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foretell.architectures.description import BlockHead, Head, Linear
 from foretell.architectures.head_families import describe_head
@@ -11,7 +12,7 @@ from foretell.architectures.loading import open_source
 from foretell.architectures.source import WeightSource
 from foretell.backends.native.assembly import Assembly
 from foretell.backends.native.formats import formats_for, stored_format
-from foretell.backends.native.model import NativeModel
+from foretell.backends.native.model import NativeModel, shortlist_of
 from foretell.backends.native.weights import Weights
 from foretell.checkpoints.checkpoint import Checkpoint
 from foretell.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -19,6 +20,7 @@ from foretell.checkpoints.gguf.head import GgufHead
 from foretell.checkpoints.heads import HeadCheckpoint
 from foretell.checkpoints.names import report_unused
 from foretell.core.errors import ForetellError, explained
+from foretell.core.protocols import Step
 from foretell.core.sampling import Floats, Ids
 
 
@@ -68,6 +70,10 @@ class HeadWeights:
 
     def project(self, part: Linear | None, rows: Floats) -> Floats:
         return self._projections[part].apply(self.processor, rows) if part else rows
+
+    def shortlist(self, steps: Sequence[Step]) -> NDArray[np.bool_] | None:
+        """A head with tokens of its own scores them all."""
+        return shortlist_of(steps) if self.tokens is None else None
 
     def over_vocabulary(self, logits: Floats) -> Floats:
         """A token that the head cannot guess gets minus infinity."""

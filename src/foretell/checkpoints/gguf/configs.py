@@ -132,6 +132,11 @@ class Fields:
             "partial_rotary_factor": divisors.count(1) / len(divisors),
         }
 
+    def partial_rope(self) -> Config:
+        """For a family that may rotate only a part of each head."""
+        rotated = self.size("rope.dimension_count", self.head_dim)
+        return self.rope() | {"partial_rotary_factor": rotated / self.head_dim}
+
     def usual(self, model_type: str, **changes: Any) -> Config:
         """What the files of most families hold."""
         heads = self.size("attention.head_count")
@@ -151,10 +156,8 @@ class Fields:
             "hidden_act": "silu",
             "layer_types": [FULL] * self.layers,
             "sliding_window": None,
-            "attention_bias": any(
-                f"blk.0.attn_{each}.bias" in self.tensors for each in ("q", "qkv")
-            ),
-            "mlp_bias": "blk.0.ffn_up.bias" in self.tensors,
+            "attention_bias": any(map(self.in_any_layer, ("attn_q.bias", "attn_qkv.bias"))),
+            "mlp_bias": self.in_any_layer("ffn_up.bias"),
         } | changes
 
     def experts(self, count_field: str = "num_experts") -> Config:
