@@ -4,6 +4,7 @@ project(foretell LANGUAGES NONE)
 option(FORETELL_STRICT "Treat compiler warnings as errors" OFF)
 option(FORETELL_CHECK "Build the stand-alone checks instead of the Python extension" OFF)
 option(FORETELL_FEW_SETS "Build only the portable kernels, and those for AVX2 or NEON" OFF)
+set(FORETELL_RUNTIME_LICENSE "" CACHE FILEPATH "The notices of a C runtime that is linked in")
 
 include(CheckLanguage)
 check_language(CXX)
@@ -75,4 +76,19 @@ else()
   nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE csrc/module.cpp)
   target_link_libraries(_core PRIVATE engine)
   install(TARGETS _core LIBRARY DESTINATION foretell/backends/native)
+
+  # A wheel carries the notices of what is linked into it. nanobind links in robin-map.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "from importlib.metadata import files
+print(next(f for f in files('nanobind') if f.name == 'LICENSE').locate().as_posix(), end='')"
+    OUTPUT_VARIABLE nanobind_license COMMAND_ERROR_IS_FATAL ANY)
+  file(READ ${NB_DIR}/ext/robin_map/include/tsl/robin_map.h header)
+  string(REGEX MATCH "^[^#]*" notice "${header}")
+  file(WRITE ${CMAKE_BINARY_DIR}/robin-map "${notice}")
+  set(notices ${SKBUILD_METADATA_DIR}/licenses)
+  install(FILES ${nanobind_license} DESTINATION ${notices} RENAME nanobind)
+  install(FILES ${CMAKE_BINARY_DIR}/robin-map DESTINATION ${notices})
+  if(FORETELL_RUNTIME_LICENSE)
+    install(FILES ${FORETELL_RUNTIME_LICENSE} DESTINATION ${notices} RENAME runtime)
+  endif()
 endif()

@@ -93,9 +93,7 @@ def test_example(language, code, command, start, no_server, monkeypatch):
             case ["pip", "install", *_, package]:  # CI's own installation runs these
                 assert package in (".", "dist/*.whl") or package.strip(".[]") in extras
             case ["pip", "wheel", *flags, "."]:
-                assert (
-                    f"pip wheel --quiet {shlex.join(flags)}" in (ROOT / ".ci/windows").read_text()
-                )
+                assert f"pip wheel --quiet {shlex.join(flags)}" in (ROOT / ".ci/wheel").read_text()
             case ["docker", "build", *_]:  # no test has an engine to build with
                 pass
             case ["docker", "run", *flags]:

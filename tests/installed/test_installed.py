@@ -9,6 +9,7 @@ import sys
 import time
 import urllib.request
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -96,3 +97,9 @@ def test_one_job_at_a_time_writes_an_output(tmp_path):
 
 def test_doctor_names_the_kernels():
     assert json.loads(foretell("doctor", "--json"))["instruction sets"].endswith("portable")
+
+
+def test_it_carries_the_notices_of_what_is_linked_in():
+    notices = {file.name: file for file in metadata.files("foretell") if "licenses" in file.parts}
+    assert "Wenzel Jakob" in notices["nanobind"].read_text()
+    assert "MIT License" in notices["robin-map"].read_text()
