@@ -19,6 +19,7 @@ from benchmarks import (
     quality,
     replay,
     restarts,
+    scaling,
     starts,
 )
 from benchmarks.page import Table
@@ -54,7 +55,7 @@ SUITES: dict[str, Suite] = {
         decoding.regret,
         clients.batch,
         decoding.baseline,
-        decoding.scaling,
+        scaling.scaling,
         passes.passes,
         passes.step,
         blocks.blocks,

@@ -11,11 +11,8 @@ from benchmarks import shapes
 from benchmarks.page import Table
 from foretell.architectures.block_heads import block_head
 from foretell.backends.native.block_head import NativeBlockHead
-from foretell.backends.native.formats import STORED, formats_for
 from foretell.backends.native.head_weights import HeadWeights
-from foretell.backends.native.model import NativeModel, new_processor
-from foretell.backends.native.prefetch import tune
-from foretell.backends.native.weights import Weights
+from foretell.backends.native.model import NativeModel
 from foretell.core.protocols import Step
 from foretell.core.tree import Tree
 from foretell.drafters.shortlist import Shortlist
@@ -69,19 +66,8 @@ def blocks(flags: Namespace) -> Iterator[Table]:
 
 
 def _load(threads: int) -> tuple[NativeModel, NativeBlockHead]:
-    description, source, processor = (
-        shapes.describe(TARGET),
-        shapes.RandomSource(),
-        new_processor(threads),
-    )
-    parts = description.parts()
-    formats = formats_for(description, parts, STORED, source.format_of)
-    weights = Weights(TARGET, description, source, parts, processor, formats)
-    tune(processor, weights.matrices)
-    target = NativeModel(weights, range(len(description.layers)), {}, None)
-    config = shapes.config_of(HEAD)
-    head = block_head(
-        SimpleNamespace(config=config, settings=config.to_dict(), holds=lambda _: False),
-        description,
-    )
-    return target, NativeBlockHead(HeadWeights(HEAD, head, source, target, None), None)
+    target, config = shapes.native_model(TARGET, threads), shapes.config_of(HEAD)
+    checkpoint = SimpleNamespace(config=config, settings=config.to_dict(), holds=lambda _: False)
+    head = block_head(checkpoint, target.weights.description)
+    weights = HeadWeights(HEAD, head, shapes.RandomSource(), target, None)
+    return target, NativeBlockHead(weights, None)

@@ -98,31 +98,6 @@ def baseline(flags: Namespace) -> Iterator[Table]:
                 yield Table("baseline", rows, is_published=False)
 
 
-def scaling(flags: Namespace) -> Iterator[Table]:
-    """Speed by thread count, and the share of a request that is spent outside passes."""
-    counts = sorted({flags.threads, *(1 << n for n in range(flags.threads.bit_length()))})
-    *cases, (_, profiled, _) = prompts.built_in("explain", "code", "summarize", "write")
-    for model in models.chosen(flags, "1.7B-Q4_K_M"):
-        rows = []
-        for threads in counts:
-            with ExitStack() as stack:
-                default, plain = pair = _pair(stack, model, flags.draft, threads=threads)
-                warm_up(pair, prompts.WARM_UP)
-                list(race(pair, cases, flags.max_tokens))
-                passes = default.engine.call("passes_of", profiled, flags.max_tokens)
-            inside = sum(each["end"] - each["start"] for each in passes)
-            row = {
-                "Model": model.label,
-                "Threads": str(threads),
-                "Prompt tok/s": f"{plain.prompt_speed:.0f}",
-                "Plain tok/s": f"{plain.speed:.1f}",
-                "Default tok/s": f"{default.speed:.1f}",
-                "Outside passes": f"{1 - inside / (passes[-1]['end'] - passes[0]['start']):.1%}",
-            }
-            rows.append(row)
-            yield Table("scaling", rows)
-
-
 def _pair(
     stack: ExitStack, model: Model, draft: str | None, name: str = "Foretell", **arguments: object
 ) -> list[Contender]:

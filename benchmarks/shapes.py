@@ -12,6 +12,10 @@ from benchmarks.worker import binary_tree
 from foretell.architectures.description import Description, Linear, Norm, Table, Vector
 from foretell.architectures.families import FAMILIES
 from foretell.architectures.parts import Parts
+from foretell.backends.native.formats import STORED, formats_for
+from foretell.backends.native.model import NativeModel, new_processor
+from foretell.backends.native.prefetch import tune
+from foretell.backends.native.weights import Weights
 from foretell.checkpoints import reference
 from foretell.checkpoints.config import ModelConfig
 from foretell.checkpoints.gguf.file import Blocks
@@ -27,6 +31,7 @@ def _usual(model_type: str, *sizes: int, **others: Any) -> dict[str, Any]:
 
 CONFIGS = {
     "Llama-3.1-8B": _usual("llama", 128_256, 4096, 14_336, 32, 32, 8, 128),
+    "SmolLM2-1.7B": _usual("llama", 49_152, 2048, 8192, 24, 32, 32, 64),
     "A small one of 24 layers": _usual("llama", 8192, 256, 512, 24, 4, 2, 64),
     "Qwen3.5-4B": _usual(
         *("qwen3_5_text", 248_320, 2560, 9216, 32, 16, 4, 256),
@@ -78,6 +83,15 @@ class RandomSource:
         if isinstance(part, Norm):
             return np.ones(part.size, np.float32)
         return np.full(part.shape, -0.5 if part.logarithmic else 0.25, np.float32)
+
+
+def native_model(name: str, threads: int) -> NativeModel:
+    description, source, processor = describe(name), RandomSource(), new_processor(threads)
+    parts = description.parts()
+    formats = formats_for(description, parts, STORED, source.format_of)
+    weights = Weights(name, description, source, parts, processor, formats)
+    tune(processor, weights.matrices)
+    return NativeModel(weights, range(len(description.layers)), {}, None)
 
 
 def tokens(count: int, start: int = 0) -> list[int]:
