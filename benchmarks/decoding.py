@@ -12,7 +12,6 @@ from benchmarks.models import Model
 from benchmarks.page import Row, Table
 from benchmarks.race import Contender, decode_speed, race, warm_up
 
-HEADLINE = ("1.7B-Q4_K_M", "3B-Q4_K_M", "1.7B")
 LOW_BITS = ("1.7B-Q2_K", "1.7B-Q3_K_M", "1.7B-IQ3_XXS", "1.7B-IQ2_M")
 REGRET_REQUESTS = 10
 SHORT_CONTEXT = 256  # tokens. A peer allocates its whole cache at the start
@@ -21,13 +20,13 @@ SHORT_CONTEXT = 256  # tokens. A peer allocates its whole cache at the start
 def decode(flags: Namespace) -> Iterator[Table]:
     """Spec-Bench's prompts: the default, plain decoding and the peers."""
     cases = prompts.spec_bench(flags, flags.per_task)
-    for model in models.chosen(flags, *HEADLINE):
+    for model in models.chosen(flags, *models.HEADLINE):
         yield from _against_all(flags, model, "decode", lambda _: cases)
 
 
 def long(flags: Namespace) -> Iterator[Table]:
-    """The same race after three long documents."""
-    for model in models.chosen(flags, "3B-Q4_K_M"):
+    """The same race after long documents."""
+    for model in models.chosen(flags, *models.HEADLINE):
         model = model._replace(label=f"{model.label}, after {flags.long_tokens:,} tokens")
         yield from _against_all(flags, model, "long", lambda own: prompts.documents(flags, own))
 

@@ -28,6 +28,7 @@ KNOWN = {
     "granite-Q4_K_M": Known("Granite 3.3 2B, Q4_K_M", "granite-Q4_K_M.gguf"),
     "mixture-Q8_0": Known("Granite 3.1 1B-A400M, Q8_0", "mixture-Q8_0.gguf"),
 }
+HEADLINE = ("1.7B-Q4_K_M", "3B-Q4_K_M", "1.7B")
 
 
 class Model(NamedTuple):

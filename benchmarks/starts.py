@@ -20,15 +20,15 @@ POLL_SECONDS = 0.02
 
 
 def start(flags: Namespace) -> Iterator[Table]:
-    """The wait for a first token: with default flags, with each of --pythons, and llama.cpp's."""
-    for model in models.chosen(flags, "1.7B-Q4_K_M"):
+    """The wait for a first token: with default flags, with each of --pythons, and the peers'."""
+    for model in models.chosen(flags, *models.HEADLINE):
         own = ["-m", "foretell", "serve", "--model", model.arguments["model"]]
         commands = {
             f"Foretell, torch {'installed' if _has_torch(python) else 'absent'}": [python, *own]
             for python in (sys.executable, *flags.pythons)
         }
-        if not flags.no_peers and (server := peers.llama_program(flags, "llama-server")):
-            commands["llama.cpp, no draft"] = [server, "-m", model.file, "-c", 2048, "-np", 1]
+        for name, (program, *_), _ in peers.named(flags, model):  # other flags only slow a start
+            commands[f"{name}, no draft"] = [program, "-m", model.file, "-c", 2048, "-np", 1]
         seconds = defaultdict(list)
         for _ in range(1 + (flags.repeats or 7)):  # the first fills the page cache
             for name, command in commands.items():
@@ -51,15 +51,10 @@ def _first_token(command: Sequence[object]) -> float:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     body = json.dumps({"messages": chat(QUESTION), "stream": True, "temperature": 0}).encode()
-    url, headers = (
-        f"http://127.0.0.1:{port}/v1/chat/completions",
-        {"Content-Type": "application/json"},
-    )
-    words, quiet, begin = (
-        [*map(str, command), "--port", str(port)],
-        subprocess.DEVNULL,
-        time.perf_counter(),
-    )
+    url = f"http://127.0.0.1:{port}/v1/chat/completions"
+    headers = {"Content-Type": "application/json"}
+    words, quiet = [*map(str, command), "--port", str(port)], subprocess.DEVNULL
+    begin = time.perf_counter()
     with subprocess.Popen(words, stdout=quiet, stderr=quiet) as server:
         try:
             while server.poll() is None:
