@@ -95,7 +95,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument_group("how much").add_argument
     add("--per-task", type=int, default=2, help="prompts")
     add("--max-tokens", type=int, default=96)
-    add("--documents", type=int, choices=(1, 2, 3), default=3)
+    add("--documents", type=int, choices=(1, 2, 3), default=3, help="for long")
     add("--long-tokens", type=int, default=4000, help="of each long document")
     add("--clients", type=int, default=8)
     add("--rows", type=int, nargs="+", default=[1, 4, 6, 8, 16, 192], help="of a pass")

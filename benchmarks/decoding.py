@@ -26,9 +26,13 @@ def decode(flags: Namespace) -> Iterator[Table]:
 
 def long(flags: Namespace) -> Iterator[Table]:
     """The same race after long documents."""
+
+    def documents(tokenizer: Foretell) -> Sequence[Case]:
+        return prompts.documents(flags, tokenizer)[: flags.documents]
+
     for model in models.chosen(flags, *models.HEADLINE):
         model = model._replace(label=f"{model.label}, after {flags.long_tokens:,} tokens")
-        yield from _against_all(flags, model, "long", lambda own: prompts.documents(flags, own))
+        yield from _against_all(flags, model, "long", documents)
 
 
 def low_bits(flags: Namespace) -> Iterator[Table]:

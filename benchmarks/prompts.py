@@ -58,7 +58,7 @@ def documents(flags: Namespace, tokenizer: Foretell) -> list[Case]:
             raise SystemExit(f"the texts of {task} give a document of only {len(tokens)} tokens")
         document = tokenizer.call("decode", tokens[: flags.long_tokens])
         found.append(Case(name, f"{document}\n\n{question}"))
-    return found[: flags.documents]
+    return found
 
 
 def waves(flags: Namespace, count: int) -> list[list[str]]:
