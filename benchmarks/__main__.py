@@ -106,6 +106,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument_group("peers").add_argument
     add("--peers", type=Path, default=Path("peers"), help="the folder given to setup_peers.sh")
     add("--no-peers", action="store_true")
+    add("--ik", type=Path, metavar="SERVER", help="ik_llama.cpp's llama-server")
     add("--llama", nargs="+", metavar="SETTING", help="llama.cpp's speculative flags, to try")
     add(
         "--fork",

@@ -19,6 +19,8 @@ LOOKUP = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 DRAFT = "--spec-type draft-simple,ngram-simple --spec-draft-n-max {} --spec-draft-p-min {}"
 LLAMA_LOOKUP = f"--spec-type ngram-simple {LOOKUP}"
 LLAMA_DRAFTS = (f"{DRAFT.format(3, 0.4)} {LOOKUP}", DRAFT.format(7, 0.6))
+IK_LOOKUP = "--spec-type ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3"
+IK_DRAFT = f"{IK_LOOKUP} --spec-type draft:n_max=3,p_min=0.5"
 TRIAL_TASKS = ("explain", "code", "summarize")
 TRIAL_TOKENS = 32
 
@@ -41,6 +43,8 @@ def named(flags: Namespace, model: Model) -> list[Peer]:
     if flags.no_peers or not model.file:
         return []
     forks = [Peer(name, shlex.split(words), own) for name, words, *own in flags.fork]
+    if flags.ik:
+        forks.append(_ik(flags.ik, model))
     if not (server := llama_program(flags, "llama-server")):
         return forks
     # On a CPU, llama.cpp's flash attention halves its decode speed at 5,000 tokens. It refuses a
@@ -48,6 +52,13 @@ def named(flags: Namespace, model: Model) -> list[Peer]:
     command = [server, "--flash-attn", "off"]
     settings = flags.llama or [LLAMA_LOOKUP, *(LLAMA_DRAFTS if model.is_paired else ())]
     return [*forks, Peer("llama.cpp", command, settings)]
+
+
+def _ik(server: Path, model: Model) -> Peer:
+    """-rtr repacks the weights into a private copy, and bf16 only for AVX-512's own products."""
+    repacks = "bf16" not in model.file.name or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    settings = [IK_LOOKUP, IK_DRAFT] if model.is_paired else [IK_LOOKUP]
+    return Peer("ik_llama.cpp", [server, "-rtr"] if repacks else [server], settings)
 
 
 def enter(
