@@ -62,6 +62,7 @@ def _config(fields: Fields) -> Config:
         | {
             "layer_types": fields.recurrent_layers(mamba.LAYER_TYPE, "ssm_in"),
             "shared_intermediate_size": shared,
+            "attention_bias": fields.in_any_layer("attn_q.bias"),
             # llama.cpp takes this key to mean whether there is RoPE at all.
             "position_embedding_type": "rope" if fields.get("rope.scaling.finetuned", 1) else None,
             "rope_parameters": fields.partial_rope(),

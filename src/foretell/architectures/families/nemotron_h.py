@@ -89,6 +89,7 @@ def _config(fields: Fields) -> Config:
         "layer_types": [*map(kind_of, range(fields.layers))],
         "layer_norm_epsilon": config["rms_norm_eps"],
         "mlp_hidden_act": "relu2",
+        "mlp_bias": fields.in_any_layer("ffn_up.bias"),
     }
 
 

@@ -156,8 +156,11 @@ class Fields:
             "hidden_act": "silu",
             "layer_types": [FULL] * self.layers,
             "sliding_window": None,
-            "attention_bias": any(map(self.in_any_layer, ("attn_q.bias", "attn_qkv.bias"))),
-            "mlp_bias": self.in_any_layer("ffn_up.bias"),
+            # Layer 0 decides, so that a stray bias in another is refused by its own name.
+            "attention_bias": any(
+                f"blk.0.attn_{each}.bias" in self.tensors for each in ("q", "qkv")
+            ),
+            "mlp_bias": "blk.0.ffn_up.bias" in self.tensors,
         } | changes
 
     def experts(self, count_field: str = "num_experts") -> Config:
