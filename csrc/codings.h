@@ -18,6 +18,7 @@ namespace foretell {
 struct Coding {
   int indices;    // in a group
   int high_bits;  // of an index, past its eighth
+  int code_bits;  // of a weight in the codebook
   bool signs;
 };
 
@@ -25,11 +26,11 @@ static constexpr bool is_coded(Format format) { return format >= Format::iq1; }
 
 static constexpr Coding coding_of(Format format) {
   switch (format) {
-    case Format::iq1: return {4, 4, false};    // holds IQ1_S and IQ1_M
-    case Format::iq2xxs: return {4, 0, true};  // IQ2_XXS
-    case Format::iq2: return {4, 2, true};     // IQ2_XS and IQ2_S
-    case Format::iq3xxs: return {8, 0, true};  // IQ3_XXS
-    default: return {8, 1, true};              // IQ3_S
+    case Format::iq1: return {4, 4, 4, false};    // holds IQ1_S and IQ1_M
+    case Format::iq2xxs: return {4, 0, 2, true};  // IQ2_XXS
+    case Format::iq2: return {4, 2, 2, true};     // IQ2_XS and IQ2_S
+    case Format::iq3xxs: return {8, 0, 3, true};  // IQ3_XXS
+    default: return {8, 1, 3, true};              // IQ3_S
   }
 }
 

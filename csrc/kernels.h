@@ -41,9 +41,15 @@ struct Prefetch {
 // The runs of four or eight weights from which a format of codings.h chooses.
 struct Codebook {
   static constexpr int kMiddle = 43;  // the level of zero, and the farthest that any lies from it
+  static constexpr int kMostFolded = 1024;
 
   int8_t levels[16];       // by code. A sign adds 8 to a code
   uint32_t entries[4096];  // byte k has the code of weight k, and above it that of weight k + 4
+  alignas(64) uint16_t folded[kMostFolded];  // where those bytes fit in nibbles: 0, 2, 1 and 3
+
+  void fold() {
+    for (int i = 0; i < kMostFolded; ++i) folded[i] = uint16_t(entries[i] | entries[i] >> 12);
+  }
 };
 
 // Rows of inputs times a matrix.

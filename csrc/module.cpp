@@ -55,6 +55,7 @@ void make_codebook(Codebook* self, const std::vector<int8_t>& levels,
     return int8_t(level + Codebook::kMiddle);
   });
   std::copy(entries.begin(), entries.end(), book.entries);
+  book.fold();
 }
 
 void make_from_blocks(Matrix* self, Processor& processor, Array<uint8_t, 2> bytes,

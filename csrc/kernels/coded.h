@@ -22,6 +22,7 @@ template <Format Kind>
 struct Coded : Sized<group_bytes(coding_of(Kind)), kCodedHeaderBytes> {
   static constexpr Format kFormat = Kind;
   static constexpr Coding kCoding = coding_of(Kind);
+  static constexpr int kEntries = 256 << kCoding.high_bits;
   static constexpr int kSums = Decoded::kSums, kUnpackedWords = Decoded::kUnpackedWords;
   using Input = Decoded::Input;
 
@@ -47,7 +48,14 @@ struct Coded : Sized<group_bytes(coding_of(Kind)), kCodedHeaderBytes> {
   __attribute__((noinline)) void decode_group(const uint8_t* __restrict block, int index,
                                               uint32_t* __restrict words) const {
     const uint8_t* group = block + kCodedHeaderBytes + index * Coded::kBytes;
-    if constexpr (!kCoding.high_bits) return write_words(group, group, words);
+#ifdef FORETELL_LOOKS_UP_SHORTS
+    if constexpr (kEntries <= Codebook::kMostFolded) return decode_folded(group, words);
+#endif
+    auto write_from = [&](auto* indices) FORETELL_ALWAYS {
+      write_words(group, words,
+                  [&](int at) FORETELL_ALWAYS { return gather(codebook->entries, indices + at); });
+    };
+    if constexpr (!kCoding.high_bits) return write_from(group);
     uint16_t indices[kCoding.indices * kPanel];
     FORETELL_EACH(own, kCoding.indices) {
       const uint8_t *low = group + low_bytes_at(own), *high = group + high_bits_at(kCoding, own);
@@ -56,22 +64,40 @@ struct Coded : Sized<group_bytes(coding_of(Kind)), kCodedHeaderBytes> {
         indices[own * kPanel + column] = uint16_t(top << 8 | low[column]);
       }
     }
-    write_words(group, indices, words);
+    write_from(indices);
   }
 
-  template <class Index>
-  FORETELL_INLINE void write_words(const uint8_t* group, const Index* indices,
-                                   uint32_t* words) const {
+#ifdef FORETELL_LOOKS_UP_SHORTS
+  // Permuting a whole codebook of 16-bit entries is faster than a load for each lane.
+  FORETELL_INLINE void decode_folded(const uint8_t* group, uint32_t* words) const {
+    static_assert(sizeof(WideShorts) == sizeof(uint16_t[kPanel]));
+    uint16_t folded[kCoding.indices * kPanel];
+    FORETELL_EACH(own, kCoding.indices) {
+      WideShorts high = shorts_from_bytes(group + high_bits_at(kCoding, own));
+      WideShorts indices = shorts_from_bytes(group + low_bytes_at(own));
+      if (kCoding.high_bits) indices |= high >> high_shift(kCoding, own) << 8;
+      store(folded + own * kPanel, look_up_shorts<kEntries>(codebook->folded, indices));
+    }
+    write_words(group, words, [&](int at) FORETELL_ALWAYS {
+      Words entries = from_shorts(folded + at);
+      return (entries | entries << 12) & 0x0f0f0f0fu;
+    });
+  }
+#endif
+
+  template <class Entries>
+  FORETELL_INLINE void write_words(const uint8_t* group, uint32_t* words,
+                                   Entries entries_at) const {
     constexpr int kQuads = 8 / kCoding.indices;  // in an entry
     const Codebook& book = *codebook;
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kLanes) {
       Words signs = kCoding.signs ? load<Words>(group + signs_at(kCoding) + 4 * column) : Words{};
       FORETELL_EACH(own, kCoding.indices) {
-        Words entries = gather(book.entries, indices + own * kPanel + column);
+        Words entries = entries_at(own * kPanel + column);
         FORETELL_EACH(half, kQuads) {
           int quad = own * kQuads + half;
-          Words codes = half ? high_nibbles(entries) : entries;
-          if (kQuads == 2 && !half) codes &= 0x0f0f0f0fu;
+          Words codes = entries >> half * kCoding.code_bits;
+          if (kQuads == 2) codes &= 0x01010101u * ((1 << kCoding.code_bits) - 1);
           codes |= moved(signs, quad, 3) & 0x08080808u;
           store(words + quad * kPanel + column, look_up_nibbles(book.levels, codes));
         }

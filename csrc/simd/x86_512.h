@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define FORETELL_DOTS_SHORTS
+#define FORETELL_LOOKS_UP_SHORTS
 #define FORETELL_LANES 16
 #include "simd/vectors.h"
 
@@ -39,6 +40,29 @@ FORETELL_INLINE Ints from_bytes(const void* from) {
 FORETELL_INLINE Words look_up_nibbles(const int8_t* table, Words indices) {
   __m512i repeated = _mm512_maskz_broadcast_i32x4(kEveryLane, load<__m128i>(table));
   return Words(_mm512_shuffle_epi8(repeated, __m512i(indices)));
+}
+
+typedef uint16_t WideShorts __attribute__((vector_size(64)));
+
+FORETELL_INLINE WideShorts shorts_from_bytes(const void* from) {
+  return WideShorts(_mm512_cvtepu8_epi16(load<__m256i>(from)));
+}
+
+FORETELL_INLINE Words from_shorts(const void* from) {
+  return Words(_mm512_maskz_cvtepu16_epi32(kEveryLane, load<__m256i>(from)));
+}
+
+// `Count` is a power of two, and the indices' higher bits are ignored.
+template <int Count>
+FORETELL_INLINE WideShorts look_up_shorts(const uint16_t* table, WideShorts indices) {
+  if constexpr (Count == 64) {
+    auto first = load<__m512i>(table), second = load<__m512i>(table + 32);
+    return WideShorts(_mm512_permutex2var_epi16(first, __m512i(indices), second));
+  } else {
+    WideShorts early = look_up_shorts<Count / 2>(table, indices);
+    WideShorts late = look_up_shorts<Count / 2>(table + Count / 2, indices);
+    return (indices & uint16_t{Count / 2}) == 0 ? early : late;
+  }
 }
 
 }  // namespace

@@ -81,8 +81,10 @@ double block_error(Processor& processor, const GgmlType& type, int rows) {
   if (is_coded(type.format)) {
     book = std::make_shared<Codebook>();
     for (int8_t& level : book->levels) level = random() % (2 * Codebook::kMiddle + 1);
-    for (uint32_t& entry : book->entries)
-      entry = random() & (type.format < Format::iq3xxs ? 0x77777777 : 0x07070707);
+    Coding coding = coding_of(type.format);
+    uint32_t mask = coding.indices == 8 ? 0x07070707 : coding.signs ? 0x0f0f0f0f : 0x77777777;
+    for (uint32_t& entry : book->entries) entry = random() & mask;
+    book->fold();
   }
   auto matrix =
       std::make_shared<Matrix>(processor, blocks.data(), kHidden, kInputs, type, 0.5f, book);

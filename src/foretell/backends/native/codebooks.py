@@ -35,6 +35,7 @@ def codebook_of(kind: str) -> tuple[_core.Codebook | None, float]:
         grid = np.concatenate([grid + quant.delta, grid - quant.delta])
     distinct, codes = np.unique(grid / step, return_inverse=True)
     levels = np.resize(distinct.astype(int), _CODES)
-    shifts = [8 * (k % 4) + 4 * (k // 4) for k in range(grid.shape[1])]
+    code_bits = 4 if kind.startswith("IQ1") else 2  # as in codings.h, where an entry has 8 weights
+    shifts = [8 * (k % 4) + code_bits * (k // 4) for k in range(grid.shape[1])]
     entries = (codes << shifts).sum(1)
     return _core.Codebook([*levels.tolist(), *(-levels).tolist()], entries.tolist()), scale
