@@ -4,7 +4,6 @@ import statistics
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 from benchmarks import models, peers, prompts
 from benchmarks.engines import TARGET, Case, Foretell
@@ -42,12 +41,11 @@ def low_bits(flags: Namespace) -> Iterator[Table]:
             engine = stack.enter_context(model.load(draft=None))
             warm_up(everyone := [Contender("Foretell", "plain", engine)], prompts.WARM_UP)
             peaks = [engine.peak_bytes()]  # before it imports transformers for the peers' prompts
-            rendered = partial(_rendered, engine)
             for peer in peers.named(flags, model):
                 plain = peer._replace(settings=())
-                everyone += peers.enter(stack, flags, model, plain, SHORT_CONTEXT, rendered)
+                everyone += peers.Entrant(flags, model, plain, SHORT_CONTEXT, engine).fastest(stack)
             peaks += [each.engine.peak_bytes() for each in everyone[1:]]
-            cases = list(map(rendered, prompts.built_in("explain", "code", "write")))
+            cases = list(map(engine.rendered, prompts.built_in("explain", "code", "write")))
             list(race(everyone, cases, flags.max_tokens))
         rows = [
             {
@@ -111,24 +109,18 @@ def _pair(
     return [Contender(name, "default", default), Contender(name, "plain", plain)]
 
 
-def _rendered(engine: Foretell, case: Case) -> Case:
-    return case._replace(tokens=engine.call("render", case.text))
-
-
 def _against_all(
     flags: Namespace, model: Model, name: str, cases_for: Callable[[Foretell], Sequence[Case]]
 ) -> Iterator[Table]:
     with ExitStack() as stack:
         # The peers come first, since their trials need the most memory.
         with model.load(draft=None) as tokenizer:
-            rendered = partial(_rendered, tokenizer)
-            cases = [rendered(case) for case in cases_for(tokenizer)]
+            cases, others = list(map(tokenizer.rendered, cases_for(tokenizer))), []
             context = max(2048, 2 * flags.max_tokens + max(len(case.tokens) for case in cases))
-            others = [
-                contender
-                for peer in peers.named(flags, model)
-                for contender in peers.enter(stack, flags, model, peer, context, rendered)
-            ]
+            for peer in peers.named(flags, model):
+                entrant = peers.Entrant(flags, model, peer, context, tokenizer)
+                is_long = name == "long"
+                others += entrant.with_each_attention() if is_long else entrant.fastest(stack)
         default, plain = own = _pair(stack, model, flags.draft)
         if flags.lookup:
             lookup = stack.enter_context(model.load(draft="lookup"))
@@ -142,11 +134,13 @@ def _against_all(
 
 def _figures(model: Model, own: Contender, everyone: Sequence[Contender]) -> Row:
     default, *_ = everyone
-    plain = next((e for e in everyone if (e.name, e.setting) == (own.name, "plain")), own)
+    alike = (each for each in everyone if (each.name, each.flash) == (own.name, own.flash))
+    plain = next(each for each in alike if each.setting == "plain")
     return {
         "Model": model.label,
         "Engine": own.name,
         "Setting": own.setting,
+        "Flash attention": own.flash,
         "Decode tok/s": f"{own.speed:.1f}",
         "The default over it": "" if own is default else f"{default.speed / own.speed:.2f}x",
         "Prompt tok/s": f"{own.prompt_speed:.0f}",

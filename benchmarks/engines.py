@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.request import Request, urlopen
@@ -76,6 +76,26 @@ class Foretell(Engine):
 
     def answer(self, case: Case, count: int) -> Answer:
         return Answer(**self.call("answer", case.text, count, case.temperature))
+
+    def rendered(self, case: Case) -> Case:
+        """As a peer takes it."""
+        return case._replace(tokens=self.call("render", case.text))
+
+
+class Restarted(Engine):
+    """A process that holds memory only while it answers. Its start is not timed."""
+
+    def __init__(self, start: Callable[[], Engine]) -> None:
+        self._start, self._peak = start, 0
+
+    def answer(self, case: Case, count: int) -> Answer:
+        with self._start() as engine:
+            answer = engine.answer(case, count)
+            self._peak = max(self._peak, engine.peak_bytes())
+        return answer
+
+    def peak_bytes(self) -> int:
+        return self._peak
 
 
 class LlamaServer(Engine):

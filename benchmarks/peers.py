@@ -3,15 +3,17 @@
 import shlex
 import traceback
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import prompts
-from benchmarks.engines import Case, LlamaServer
+from benchmarks.engines import Engine, Foretell, LlamaServer, Restarted
 from benchmarks.models import Model
-from benchmarks.race import Contender, race, warm_up
+from benchmarks.race import WARM_UP_TOKENS, Contender, race
 
 # llama.cpp's default matches 12 tokens and guesses 48, which seldom fires and is dear on a CPU.
 # Three guesses make four rows, which is the tile of its quantized kernels.
@@ -22,7 +24,10 @@ LLAMA_DRAFTS = (f"{DRAFT.format(3, 0.4)} {LOOKUP}", DRAFT.format(7, 0.6))
 IK_LOOKUP = "--spec-type ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3"
 IK_DRAFT = f"{IK_LOOKUP} --spec-type draft:n_max=3,p_min=0.5"
 TRIAL_TASKS = ("explain", "code", "summarize")
-TRIAL_TOKENS = 32
+TRIAL_TOKENS = 64
+FLASH = ("off", "on")  # on a CPU, which decodes faster depends on the model and the context
+
+Choice = tuple[str, str]  # of flash attention, and of speculative flags
 
 
 class Peer(NamedTuple):
@@ -47,11 +52,9 @@ def named(flags: Namespace, model: Model) -> list[Peer]:
         forks.append(_ik(flags.ik, model))
     if not (server := llama_program(flags, "llama-server")):
         return forks
-    # On a CPU, llama.cpp's flash attention halves its decode speed at 5,000 tokens. It refuses a
-    # draft with another tokenizer.
-    command = [server, "--flash-attn", "off"]
+    # llama.cpp refuses a draft with another tokenizer.
     settings = flags.llama or [LLAMA_LOOKUP, *(LLAMA_DRAFTS if model.is_paired else ())]
-    return [*forks, Peer("llama.cpp", command, settings)]
+    return [*forks, Peer("llama.cpp", [server], settings)]
 
 
 def _ik(server: Path, model: Model) -> Peer:
@@ -61,42 +64,67 @@ def _ik(server: Path, model: Model) -> Peer:
     return Peer("ik_llama.cpp", [server, "-rtr"] if repacks else [server], settings)
 
 
-def enter(
-    stack: ExitStack,
-    flags: Namespace,
-    model: Model,
-    peer: Peer,
-    context: int,
-    rendered: Callable[[Case], Case],
-) -> list[Contender]:
-    """Its contenders, warm. The settings are chosen by a race on prompts that are not timed."""
+class Entrant:
+    """A peer on one model."""
 
-    def start(setting: str) -> Contender:
-        words = [*peer.command, "-m", model.file, "-t", flags.threads, "-c", context, "-np", 1]
-        words += ["--cache-ram", 0, *shlex.split(setting)]
+    def __init__(
+        self, flags: Namespace, model: Model, peer: Peer, context: int, tokenizer: Foretell
+    ) -> None:
+        self.flags, self.model, self.peer, self.context = flags, model, peer, context
+        self._warm_up = tokenizer.rendered(prompts.WARM_UP)
+        self._cases = list(map(tokenizer.rendered, prompts.built_in(*TRIAL_TASKS)))
+
+    def fastest(self, stack: ExitStack) -> list[Contender]:
+        """Plain and speculative, with flash attention or without, whichever decodes faster."""
+        flash, _ = self._trial([(flash, "") for flash in FLASH])[0]
+        return [
+            self._contender(flash, setting, stack.enter_context(self._start(flash, setting)))
+            for setting in ("", *self._speculative(flash))
+        ]
+
+    def with_each_attention(self) -> list[Contender]:
+        """A short trial cannot tell which suits a long prompt, and so many servers would not fit
+        in memory together."""
+        return [
+            self._contender(flash, setting, Restarted(partial(self._start, flash, setting)))
+            for setting, flash in product(("", *self._speculative(FLASH[0])), FLASH)
+        ]
+
+    def _speculative(self, flash: str) -> list[str]:
+        """The fastest setting, if any runs."""
+        ranked = self._trial([(flash, setting) for setting in self.peer.settings])
+        return [setting for _, setting in ranked[:1]]
+
+    def _trial(self, choices: Sequence[Choice]) -> list[Choice]:
+        """Those that run, with the fastest first on prompts that are not timed."""
+        contenders = {}
+        with ExitStack() as stack:
+            for choice in choices:
+                try:
+                    server = stack.enter_context(self._start(*choice))
+                    contenders[choice] = self._contender(*choice, server)
+                except OSError:
+                    print(f"{traceback.format_exc(0)}LEFT OUT: {self.peer.name} with {choice}")
+            if len(contenders) < 2:
+                return list(contenders)
+            print(f"Trying the settings of {self.peer.name}")
+            count = min(TRIAL_TOKENS, self.flags.max_tokens)
+            list(race([*contenders.values()], self._cases, count))
+        for choice, contender in contenders.items():
+            print(f"{contender.speed:6.1f} tok/s: {self.peer.name} with {choice}")
+        return sorted(contenders, key=lambda choice: -contenders[choice].speed)
+
+    def _start(self, flash: str, setting: str) -> LlamaServer:
+        words = [*self.peer.command, "-m", self.model.file, "-t", self.flags.threads, "-np", 1]
+        words += ["-c", self.context, "--cache-ram", 0, "--flash-attn", flash]
+        words += shlex.split(setting)
         if "draft" in setting:
-            words += ["-md", flags.peers / "draft-Q8_0.gguf"]
-        server = stack.enter_context(LlamaServer(words))
-        contender = Contender(peer.name, f"`{setting}`" if setting else "plain", server)
-        warm_up([contender], rendered(prompts.WARM_UP))
-        return contender
+            words += ["-md", self.flags.peers / "draft-Q8_0.gguf"]
+        with ExitStack() as unless_warm:
+            server = unless_warm.enter_context(LlamaServer(words))
+            server.answer(self._warm_up, WARM_UP_TOKENS)
+            unless_warm.pop_all()
+        return server
 
-    plain, others = start(""), []
-    for setting in peer.settings:
-        try:
-            others.append(start(setting))
-        except OSError:
-            print(f"{traceback.format_exc(0)}LEFT OUT: {peer.name} cannot run with {setting}")
-
-    if len(others) <= 2:
-        return [plain, *others]
-    print(f"Trying the settings of {peer.name}")
-    cases = [rendered(case) for case in prompts.built_in(*TRIAL_TASKS)]
-    list(race(others, cases, min(TRIAL_TOKENS, flags.max_tokens)))
-    winner, *losers = sorted(others, key=lambda each: -each.speed)
-    for each in (winner, *losers):
-        print(f"{each.speed:6.1f} tok/s: {each.name}, {each.setting}")
-    for each in losers:
-        each.engine.close()
-    winner.answers.clear()
-    return [plain, winner]
+    def _contender(self, flash: str, setting: str, engine: Engine) -> Contender:
+        return Contender(self.peer.name, f"`{setting}`" if setting else "plain", engine, flash)

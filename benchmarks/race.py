@@ -15,6 +15,7 @@ class Contender:
     name: str
     setting: str
     engine: Engine
+    flash: str = ""  # a peer's flash attention
     answers: list[Answer] = field(default_factory=list)
 
     @property
@@ -58,6 +59,6 @@ def race(
             print(
                 f"  read {answer.read:4} in {answer.prefill_seconds:6.2f} s, "
                 f"decoded {answer.decoded:3} in {answer.decode_seconds:5.2f} s "
-                f"({decode_speed([answer]):5.1f} tok/s): {each.name}, {each.setting}"
+                f"({decode_speed([answer]):5.1f} tok/s): {each.name}, {each.setting} {each.flash}"
             )
         yield cases[: turn + 1]
