@@ -25,6 +25,7 @@ IK_LOOKUP = "--spec-type ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3"
 IK_DRAFT = f"{IK_LOOKUP} --spec-type draft:n_max=3,p_min=0.5"
 TRIAL_TASKS = ("explain", "code", "summarize")
 TRIAL_TOKENS = 64
+CLOSE = 0.85  # of the fastest in a trial, which is too short to tell nearer ones apart
 FLASH = ("off", "on")  # on a CPU, which decodes faster depends on the model and the context
 
 Choice = tuple[str, str]  # of flash attention, and of speculative flags
@@ -76,7 +77,8 @@ class Entrant:
 
     def fastest(self, stack: ExitStack) -> list[Contender]:
         """Plain and speculative, with flash attention or without, whichever decodes faster."""
-        flash, _ = self._trial([(flash, "") for flash in FLASH])[0]
+        speeds = self._trial([(flash, "") for flash in FLASH])
+        flash, _ = max(speeds, key=speeds.get)
         return [
             self._contender(flash, setting, stack.enter_context(self._start(flash, setting)))
             for setting in ("", *self._speculative(flash))
@@ -91,12 +93,13 @@ class Entrant:
         ]
 
     def _speculative(self, flash: str) -> list[str]:
-        """The fastest setting, if any runs."""
-        ranked = self._trial([(flash, setting) for setting in self.peer.settings])
-        return [setting for _, setting in ranked[:1]]
+        """The settings that may be the fastest."""
+        speeds = self._trial([(flash, setting) for setting in self.peer.settings])
+        least = CLOSE * max(speeds.values(), default=0)
+        return [setting for (_, setting), speed in speeds.items() if speed >= least]
 
-    def _trial(self, choices: Sequence[Choice]) -> list[Choice]:
-        """Those that run, with the fastest first on prompts that are not timed."""
+    def _trial(self, choices: Sequence[Choice]) -> dict[Choice, float]:
+        """The decode speed of those that run, on prompts that are not timed."""
         contenders = {}
         with ExitStack() as stack:
             for choice in choices:
@@ -106,13 +109,13 @@ class Entrant:
                 except OSError:
                     print(f"{traceback.format_exc(0)}LEFT OUT: {self.peer.name} with {choice}")
             if len(contenders) < 2:
-                return list(contenders)
+                return dict.fromkeys(contenders, 1.0)
             print(f"Trying the settings of {self.peer.name}")
             count = min(TRIAL_TOKENS, self.flags.max_tokens)
             list(race([*contenders.values()], self._cases, count))
         for choice, contender in contenders.items():
             print(f"{contender.speed:6.1f} tok/s: {self.peer.name} with {choice}")
-        return sorted(contenders, key=lambda choice: -contenders[choice].speed)
+        return {choice: contender.speed for choice, contender in contenders.items()}
 
     def _start(self, flash: str, setting: str) -> LlamaServer:
         words = [*self.peer.command, "-m", self.model.file, "-t", self.flags.threads, "-np", 1]
