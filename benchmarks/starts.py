@@ -63,7 +63,8 @@ def _first_token(command: Sequence[object]) -> float:
                         events = (
                             json.loads(line[5:]) for line in lines if line.startswith(b"data:")
                         )
-                        next(each for each in events if each["choices"][0]["delta"].get("content"))
+                        deltas = (each["choices"][0]["delta"] for each in events)
+                        next(d for d in deltas if d.get("content") or d.get("reasoning_content"))
                         return time.perf_counter() - begin
                 except OSError:  # it is not listening yet, or is still loading
                     time.sleep(POLL_SECONDS)
