@@ -9,6 +9,7 @@ from benchmarks import models, peers, prompts
 from benchmarks.engines import TARGET, Case, Foretell
 from benchmarks.models import Model
 from benchmarks.page import Row, Table
+from benchmarks.peers import Entrant
 from benchmarks.race import Contender, decode_speed, race, warm_up
 
 LOW_BITS = ("1.7B-Q2_K", "1.7B-Q3_K_M", "1.7B-IQ3_XXS", "1.7B-IQ2_M")
@@ -20,7 +21,7 @@ def decode(flags: Namespace) -> Iterator[Table]:
     """Spec-Bench's prompts: the default, plain decoding and the peers."""
     cases = prompts.spec_bench(flags, flags.per_task)
     for model in models.chosen(flags, *models.HEADLINE):
-        yield from _against_all(flags, model, "decode", lambda _: cases)
+        yield from _against_all(flags, model, "decode", lambda _: cases, Entrant.fastest)
 
 
 def long(flags: Namespace) -> Iterator[Table]:
@@ -31,7 +32,7 @@ def long(flags: Namespace) -> Iterator[Table]:
 
     for model in models.chosen(flags, *models.HEADLINE):
         model = model._replace(label=f"{model.label}, after {flags.long_tokens:,} tokens")
-        yield from _against_all(flags, model, "long", documents)
+        yield from _against_all(flags, model, "long", documents, Entrant.of_each_kind)
 
 
 def low_bits(flags: Namespace) -> Iterator[Table]:
@@ -43,7 +44,7 @@ def low_bits(flags: Namespace) -> Iterator[Table]:
             peaks = [engine.peak_bytes()]  # before it imports transformers for the peers' prompts
             for peer in peers.named(flags, model):
                 plain = peer._replace(settings=())
-                everyone += peers.Entrant(flags, model, plain, SHORT_CONTEXT, engine).fastest(stack)
+                everyone += Entrant(flags, model, plain, SHORT_CONTEXT, engine).fastest(stack)
             peaks += [each.engine.peak_bytes() for each in everyone[1:]]
             cases = list(map(engine.rendered, prompts.built_in("explain", "code", "write")))
             list(race(everyone, cases, flags.max_tokens))
@@ -110,7 +111,11 @@ def _pair(
 
 
 def _against_all(
-    flags: Namespace, model: Model, name: str, cases_for: Callable[[Foretell], Sequence[Case]]
+    flags: Namespace,
+    model: Model,
+    name: str,
+    cases_for: Callable[[Foretell], Sequence[Case]],
+    enter: Callable[[Entrant, ExitStack], list[Contender]],
 ) -> Iterator[Table]:
     with ExitStack() as stack:
         # The peers come first, since their trials need the most memory.
@@ -118,9 +123,7 @@ def _against_all(
             cases, others = list(map(tokenizer.rendered, cases_for(tokenizer))), []
             context = max(2048, 2 * flags.max_tokens + max(len(case.tokens) for case in cases))
             for peer in peers.named(flags, model):
-                entrant = peers.Entrant(flags, model, peer, context, tokenizer)
-                is_long = name == "long"
-                others += entrant.with_each_attention() if is_long else entrant.fastest(stack)
+                others += enter(Entrant(flags, model, peer, context, tokenizer), stack)
         default, plain = own = _pair(stack, model, flags.draft)
         if flags.lookup:
             lookup = stack.enter_context(model.load(draft="lookup"))

@@ -22,9 +22,11 @@ DRAFT = "--spec-type draft-simple,ngram-simple --spec-draft-n-max {} --spec-draf
 LLAMA_LOOKUP = f"--spec-type ngram-simple {LOOKUP}"
 LLAMA_DRAFTS = (f"{DRAFT.format(3, 0.4)} {LOOKUP}", DRAFT.format(7, 0.6))
 IK_LOOKUP = "--spec-type ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3"
-IK_DRAFT = f"{IK_LOOKUP} --spec-type draft:n_max=3,p_min=0.5"
+IK_DRAFTS = (
+    f"{IK_LOOKUP} --spec-type draft:n_max=3,p_min=0.5",
+    "--spec-type draft:n_max=7,p_min=0.6",
+)
 TRIAL_TASKS = ("explain", "code", "summarize")
-TRIAL_TOKENS = 64
 CLOSE = 0.85  # of the fastest in a trial, which is too short to tell nearer ones apart
 FLASH = ("off", "on")  # on a CPU, which decodes faster depends on the model and the context
 
@@ -61,8 +63,12 @@ def named(flags: Namespace, model: Model) -> list[Peer]:
 def _ik(server: Path, model: Model) -> Peer:
     """-rtr repacks the weights into a private copy, and bf16 only for AVX-512's own products."""
     repacks = "bf16" not in model.file.name or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    settings = [IK_LOOKUP, IK_DRAFT] if model.is_paired else [IK_LOOKUP]
+    settings = [IK_LOOKUP, *IK_DRAFTS]  # it translates for a draft with another tokenizer
     return Peer("ik_llama.cpp", [server, "-rtr"] if repacks else [server], settings)
+
+
+def _drafts(setting: str) -> bool:
+    return "draft" in setting
 
 
 class Entrant:
@@ -79,24 +85,29 @@ class Entrant:
         """Plain and speculative, with flash attention or without, whichever decodes faster."""
         speeds = self._trial([(flash, "") for flash in FLASH])
         flash, _ = max(speeds, key=speeds.get)
+        speeds = self._speculative(flash)
+        close = [each for each, speed in speeds.items() if speed >= CLOSE * max(speeds.values())]
         return [
             self._contender(flash, setting, stack.enter_context(self._start(flash, setting)))
-            for setting in ("", *self._speculative(flash))
+            for setting in ("", *close)
         ]
 
-    def with_each_attention(self) -> list[Contender]:
-        """A short trial cannot tell which suits a long prompt, and so many servers would not fit
-        in memory together."""
+    def of_each_kind(self, _: ExitStack) -> list[Contender]:
+        """Plain, n-grams and a draft, each with flash attention and without.
+
+        A short trial cannot tell which suits a long prompt, and so many servers would not fit in
+        memory together.
+        """
         return [
             self._contender(flash, setting, Restarted(partial(self._start, flash, setting)))
             for setting, flash in product(("", *self._speculative(FLASH[0])), FLASH)
         ]
 
-    def _speculative(self, flash: str) -> list[str]:
-        """The settings that may be the fastest."""
+    def _speculative(self, flash: str) -> dict[str, float]:
+        """The speed of the fastest setting with a draft, and of the fastest with none."""
         speeds = self._trial([(flash, setting) for setting in self.peer.settings])
-        least = CLOSE * max(speeds.values(), default=0)
-        return [setting for (_, setting), speed in speeds.items() if speed >= least]
+        fastest = {_drafts(setting): setting for _, setting in sorted(speeds, key=speeds.get)}
+        return {setting: speeds[flash, setting] for _, setting in sorted(fastest.items())}
 
     def _trial(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         """The decode speed of those that run, on prompts that are not timed."""
@@ -111,8 +122,7 @@ class Entrant:
             if len(contenders) < 2:
                 return dict.fromkeys(contenders, 1.0)
             print(f"Trying the settings of {self.peer.name}")
-            count = min(TRIAL_TOKENS, self.flags.max_tokens)
-            list(race([*contenders.values()], self._cases, count))
+            list(race([*contenders.values()], self._cases, self.flags.max_tokens))
         for choice, contender in contenders.items():
             print(f"{contender.speed:6.1f} tok/s: {self.peer.name} with {choice}")
         return {choice: contender.speed for choice, contender in contenders.items()}
@@ -121,8 +131,8 @@ class Entrant:
         words = [*self.peer.command, "-m", self.model.file, "-t", self.flags.threads, "-np", 1]
         words += ["-c", self.context, "--cache-ram", 0, "--flash-attn", flash]
         words += shlex.split(setting)
-        if "draft" in setting:
-            words += ["-md", self.flags.peers / "draft-Q8_0.gguf"]
+        if _drafts(setting):  # ik_llama.cpp aborts unless one batch holds its draft's whole prompt
+            words += ["-md", self.flags.peers / "draft-Q8_0.gguf", "-b", self.context]
         with ExitStack() as unless_warm:
             server = unless_warm.enter_context(LlamaServer(words))
             server.answer(self._warm_up, WARM_UP_TOKENS)
