@@ -73,6 +73,17 @@ def model(family="llama", seed=0, **settings):
     return built_from(whole, seed, transformers.AutoModelForImageTextToText)
 
 
+def train(module, loss, batch, steps):
+    """The rate falls to nothing, or a processor's rounding may end it on a spike of the loss."""
+    optimizer = torch.optim.Adam(module.parameters(), 4e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(batch()).backward()
+        optimizer.step()
+        schedule.step()
+
+
 def built_from(config, seed=0, loader=transformers.AutoModelForCausalLM):
     torch.manual_seed(seed)
     # Only the eager attention applies a soft cap.

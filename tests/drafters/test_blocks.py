@@ -240,16 +240,8 @@ def toy():
         return torch.stack(text, 1)
 
     built = tiny.model(num_hidden_layers=2, intermediate_size=96, initializer_range=0.04)
-    train(built, lambda ids: built(ids, labels=ids).loss, partial(sentences, 16, 30), 150)
+    tiny.train(built, lambda ids: built(ids, labels=ids).loss, partial(sentences, 16, 30), 400)
     return built.requires_grad_(False), sentences
-
-
-def train(module, loss, batch, steps):
-    optimizer = torch.optim.Adam(module.parameters(), 4e-3)
-    for _ in range(steps):
-        optimizer.zero_grad()
-        loss(batch()).backward()
-        optimizer.step()
 
 
 @pytest.mark.slow
@@ -264,7 +256,7 @@ def test_a_trained_one_gives_over_three_tokens_a_pass_and_more_as_a_tree(kind, t
         scores = drafter.scores(ids[:, :-7], ids[:, -8:-1])
         return sum(torch.nn.functional.cross_entropy(each.mT, ids[:, -7:]) for each in scores)
 
-    train(drafter.head, loss, lambda: sentences(32, int(torch.randint(10, 30, ()))), 600)
+    tiny.train(drafter.head, loss, lambda: sentences(32, int(torch.randint(10, 30, ()))), 1000)
     drafter.save()
     rates, options = [], {"max_tokens": 24, "temperature": 1, "seed": 1}
     prompts = sentences(12, 4).tolist()

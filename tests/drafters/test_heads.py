@@ -148,21 +148,14 @@ def test_a_head_trained_on_a_toy_language_gives_several_tokens_a_pass(tmp_path):
     torch.manual_seed(0)
     table = torch.stack([torch.randperm(8) for _ in range(8)])
 
-    def sentences(count):
+    def sentences(count=16):
         text = list(torch.randint(8, (2, count)))
         while len(text) < 24:
             text.append(table[text[-1], text[-2]])
         return torch.stack(text, 1)
 
-    def train(module, loss):
-        optimizer = torch.optim.Adam(module.parameters(), 4e-3)
-        for _ in range(120):
-            optimizer.zero_grad()
-            loss(sentences(16)).backward()
-            optimizer.step()
-
     built = tiny.model(num_hidden_layers=2, intermediate_size=96, initializer_range=0.04)
-    train(built, lambda ids: built(ids, labels=ids).loss)
+    tiny.train(built, lambda ids: built(ids, labels=ids).loss, sentences, 240)
     head = heads.Eagle(tmp_path, original=True, taps=[1, 1], outputs=tiny.VOCAB, built=built)
 
     def head_loss(ids):
@@ -176,7 +169,7 @@ def test_a_head_trained_on_a_toy_language_gives_several_tokens_a_pass(tmp_path):
             total += torch.nn.functional.cross_entropy(logits.mT, ids[:, depth + 1 :])
         return total
 
-    train(head.head, head_loss)
+    tiny.train(head.head, head_loss, sentences, 240)
     head.save()
     with foretell.load(head.target, draft=head.draft, backend="native") as llm:
         for prompt in sentences(3)[:, :3].tolist():
