@@ -29,7 +29,7 @@ def test_a_suite_rewrites_its_own_tables_and_the_chart(target, tmp_path):
     assert DECODE.sub("", after) == DECODE.sub("", before)
     tables = DECODE.search(after)[0]
     assert "On 1 thread of " in tables
-    assert "| 1.7B" not in tables  # those rows are from other settings
+    assert "1.7B" not in tables  # those rows are from other settings
     assert "| Model | qa | chat | Tokens a pass |" in tables  # only odd ids
     assert re.search(rf"(?m)^\| {name} \| Foretell \| default \|  \| \d.* 2/2 \|$", tables)
     assert name in (tmp_path / "speed.svg").read_text("utf-8")
